@@ -1,0 +1,13 @@
+"""Differentiable Kalman filters and task-parameterized mixtures on JAX."""
+
+from jaxkf.core.gaussian import Gaussian as Gaussian
+from jaxkf.core.status import Cause as Cause
+from jaxkf.core.status import ConvergenceWarning as ConvergenceWarning
+from jaxkf.core.status import NumericalError as NumericalError
+from jaxkf.core.status import Status as Status
+from jaxkf.kalman.filter import FilterResult as FilterResult
+from jaxkf.kalman.filter import kalman_filter as kalman_filter
+from jaxkf.kalman.likelihood import log_likelihood as log_likelihood
+from jaxkf.kalman.model import Diagonal as Diagonal
+from jaxkf.kalman.model import Prior as Prior
+from jaxkf.kalman.model import StateSpaceModel as StateSpaceModel

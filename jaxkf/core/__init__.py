@@ -1,0 +1,1 @@
+"""What both halves share: Gaussians, small-matrix algebra, precision and status."""

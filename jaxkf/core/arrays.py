@@ -1,0 +1,44 @@
+"""Data as users hold it, turned into arrays."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def as_array(value: Any, name: str) -> Any:
+    """Keep a JAX or NumPy array of real numbers as it is; make anything else float64.
+
+    Masked entries, `None` and pandas' `NA` become NaN.
+    """
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    ):
+        value = jax.numpy.asarray(value)
+    if isinstance(value, jax.Array) or type(value) is np.ndarray:
+        if value.dtype.kind in "fiubV":  # bfloat16 has kind V
+            return value
+        if value.dtype.kind != "O":
+            raise ValueError(f"{name} must hold real numbers; got dtype {value.dtype}.")
+    try:
+        return _convert(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def _convert(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiubO":
+        raise TypeError(f"got dtype {array.dtype}")
+    if array.dtype.kind == "O" and hasattr(value, "isna"):
+        array = np.where(value.isna(), np.nan, array)
+    if array.dtype != np.float32:
+        array = array.astype(np.float64)
+    return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
+
+
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    """A whole number that fixes a shape or a loop length."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a Python int of at least {least}; got {value!r}.")
+    return int(value)

@@ -1,0 +1,31 @@
+"""The normal distribution, as results hold it."""
+
+import math
+from statistics import NormalDist
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+class Gaussian(eqx.Module):
+    """A normal distribution, or a stack of them along leading axes."""
+
+    mean: Float[Array, "*stack d"]
+    cov: Float[Array, "*stack d d"]
+
+    @property
+    def std(self) -> Float[Array, "*stack d"]:
+        """The standard deviation of each entry."""
+        # A variance that is exactly zero can come out a rounding error below it.
+        return self.cov.diagonal(axis1=-2, axis2=-1).clip(min=0) ** 0.5
+
+    def interval(
+        self, level: float = 0.95
+    ) -> tuple[Float[Array, "*stack d"], Float[Array, "*stack d"]]:
+        """The lower and upper ends of each entry's central interval."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+        half = NormalDist().inv_cdf(0.5 + level / 2) * self.std
+        return self.mean - half, self.mean + half

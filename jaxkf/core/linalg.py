@@ -1,0 +1,187 @@
+"""Algebra on small matrices laid out as (..., rows, columns, lanes).
+
+Leading axes are time. The last axis holds the members of a batch, and has length 1 where they
+share a matrix or there is no batch: with it last, one vector instruction serves many members.
+Small factorizations are array arithmetic, as a LAPACK call costs more than a whole filter step.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+Matrix = Float[Array, "... rows columns lanes"]
+T = TypeVar("T")
+
+# XLA:CPU gives a reduction of this many elements to a library call, which is far slower here.
+_FUSED_REDUCTION = 4096
+_UNROLLED_PRODUCT = 10
+_UNROLLED_FACTOR = 8
+
+
+@jax.jit
+def _product(a: Matrix, b: Matrix) -> Matrix:
+    inner = a.shape[-2]
+    *stack, lanes = jnp.broadcast_shapes(a.shape[:-3] + a.shape[-1:], b.shape[:-3] + b.shape[-1:])
+    rows, columns = a.shape[-3], b.shape[-2]
+    if inner == 1:
+        return a * b
+    if math.prod(stack) * rows * inner * columns * lanes < _FUSED_REDUCTION:
+        return (a[..., :, :, None, :] * b[..., None, :, :, :]).sum(-3)
+    shared = min(a.shape[-1], b.shape[-1]) == 1
+    if inner <= (_UNROLLED_PRODUCT if shared else 3 * _UNROLLED_PRODUCT):
+        return functools.reduce(operator.add, (column(a, k) * row(b, k) for k in range(inner)))
+    return jnp.einsum("...ijb,...jkb->...ikb", a, b, precision="highest")
+
+
+def mm(*factors: Matrix) -> Matrix:
+    """The matrix product, taken from the left."""
+    return functools.reduce(_product, factors)
+
+
+def tr(a: Matrix) -> Matrix:
+    """The transpose."""
+    return lax.transpose(a, (*range(a.ndim - 3), a.ndim - 2, a.ndim - 3, a.ndim - 1))
+
+
+def symmetric(a: Matrix) -> Matrix:
+    """The symmetric part."""
+    return a if a.shape[-2] == 1 else 0.5 * (a + tr(a))
+
+
+def row(a: Matrix, i: int | Array) -> Matrix:
+    """Row `i`, as a matrix."""
+    return lax.dynamic_index_in_dim(a, i, -3) if isinstance(i, Array) else a[..., i : i + 1, :, :]
+
+
+def column(a: Matrix, j: int | Array) -> Matrix:
+    """Column `j`, as a matrix."""
+    return lax.dynamic_index_in_dim(a, j, -2) if isinstance(j, Array) else a[..., j : j + 1, :]
+
+
+def eye(n: int, like: Array) -> Matrix:
+    """The identity, in the dtype of `like`."""
+    return jnp.asarray(np.eye(n, dtype=like.dtype)[..., None])
+
+
+def diagonal(a: Matrix) -> Matrix:
+    """The diagonal, as a column."""
+    n = a.shape[-2]
+    flat = a.reshape(*a.shape[:-3], n * n, 1, a.shape[-1])
+    return lax.slice_in_dim(flat, 0, n * n, n + 1, axis=-3)
+
+
+def squares(a: Matrix) -> Matrix:
+    """The sum of squares of each row, as a column."""
+    return (a * a).sum(-2, keepdims=True)
+
+
+def join(parts: list[Matrix], axis: int = -2) -> Matrix:
+    """Matrices side by side (or stacked, with axis -3), broadcast over time and lanes."""
+    *stack, lanes = jnp.broadcast_shapes(*(a.shape[:-3] + a.shape[-1:] for a in parts))
+    return jnp.concatenate(
+        [jnp.broadcast_to(a, (*stack, *a.shape[-3:-1], lanes)) for a in parts], axis
+    )
+
+
+def in_lapack_layout(function: Callable[..., Array], *matrices: Matrix) -> Matrix:
+    """Apply a `jnp.linalg` function, which wants its matrices on the last two axes."""
+    return jnp.moveaxis(function(*(jnp.moveaxis(a, -1, -3) for a in matrices)), -3, -1)
+
+
+def _sweep(step: Callable[[T, int | Array], T], start: T, count: int) -> T:
+    """Run a step for each pivot: written out when there are few, else as a loop."""
+    if count <= _UNROLLED_FACTOR:
+        return functools.reduce(step, range(count), start)
+    return lax.fori_loop(0, count, lambda i, state: step(state, i), start)
+
+
+def _inverse_root(value: Array, keep: Array, otherwise: float) -> Array:
+    return jnp.where(keep, lax.rsqrt(jnp.where(keep, value, 1)), otherwise)
+
+
+@jax.jit
+def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
+    """W, lower triangular with W C W' = I, and the pivots of C as a column.
+
+    The pivots are conditional variances, and their product is det C. C is positive definite
+    only if they are all positive; W is finite either way.
+    """
+    m = C.shape[-2]
+    order = np.arange(m)[:, None, None]
+
+    def eliminate(rows: Matrix, i: int | Array) -> Matrix:
+        pivot = column(row(rows, i), i)
+        factor = jnp.where(order > i, column(rows, i), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
+        return rows - factor * row(rows, i)
+
+    rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1)
+    pivots = diagonal(rows[..., :m, :])
+    return rows[..., m:, :] * _inverse_root(pivots, pivots > 0, 0), pivots
+
+
+class Triangular(NamedTuple):
+    """What Gram-Schmidt leaves: rows rows' = L L' + rest rest'."""
+
+    L: Matrix
+    rest: Matrix
+    """What is left of each row, which is zero for those that were pivots."""
+    steps: Matrix
+    """The row operations: row i is the combination of pivot rows that was taken from row i."""
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def triangularize(rows: Matrix, count: int, tolerance: float = 0.0) -> Triangular:
+    """Modified Gram-Schmidt on the first `count` rows, carrying the others along.
+
+    A row of which no more than `tolerance` of its length is left gets a zero column in L.
+    """
+    total = rows.shape[-3]
+    order, slots = np.arange(total)[:, None, None], np.arange(count)[:, None]
+    info = jnp.finfo(rows.dtype)
+    # Below tiny / eps, squares that matter to a length are flushed to zero.
+    least = lax.stop_gradient(tolerance**2 * squares(rows) + info.tiny / info.eps)
+
+    def eliminate(i: Array, state: Triangular) -> Triangular:
+        products = mm(state.rest, tr(row(state.rest, i)))
+        square = row(products, i)
+        scale = _inverse_root(square, ~(square <= row(least, i)), 0)
+        factor = jnp.where(order > i, products, 0) * scale**2
+        return Triangular(
+            jnp.where(slots == i, products * scale, state.L),
+            jnp.where(order == i, 0, state.rest - factor * row(state.rest, i)),
+            state.steps - factor * row(state.steps, i),
+        )
+
+    shape = (*rows.shape[:-2], count, rows.shape[-1])
+    identity = jnp.broadcast_to(eye(total, rows)[:, :count], shape)
+    return lax.fori_loop(0, count, eliminate, Triangular(jnp.zeros_like(identity), rows, identity))
+
+
+@jax.jit
+def square_root(P: Matrix) -> Matrix:
+    """S with S S' = P, for P positive semidefinite: Cholesky's factor where that is stable."""
+    n = P.shape[-2]
+    order = np.arange(n)[:, None, None]
+    variances = diagonal(lax.stop_gradient(P))
+
+    def eliminate(i: Array, state: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+        S, rest = state
+        left = diagonal(lax.stop_gradient(rest)) / jnp.where(variances > 0, variances, jnp.inf)
+        most = left.max(-3, keepdims=True)
+        # The first adequate pivot, not the largest: a tie must not make S jump with P.
+        chosen = order == jnp.argmax(left >= most / 64, axis=-3, keepdims=True)
+        pivots = mm(rest, chosen.astype(P.dtype))
+        pivot = (pivots * chosen).sum(-3, keepdims=True)
+        s = pivots * _inverse_root(pivot, most > 2 * jnp.finfo(P.dtype).eps, 0)
+        rest = jnp.where(chosen | tr(chosen), 0, rest - s * tr(s))
+        return jnp.where(order[..., 0] == i, s, S), rest
+
+    return lax.fori_loop(0, n, eliminate, (jnp.zeros_like(P), P))[0]

@@ -1,0 +1,109 @@
+"""The one place that decides the precision of a call and the kind of array it returns."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+with jax.core.eval_context():
+    _NO_TRACE = get_opaque_trace_state()
+
+
+def transformed() -> bool:
+    """Whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
+    return get_opaque_trace_state() != _NO_TRACE
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a function of array pytrees (positional) and hashable options (keywords).
+
+    Every array reaches it in one floating dtype, and its products run at full precision. With
+    no floating JAX array and no transformation, it works in float64 whatever `jax_enable_x64`
+    says, unless every array is float32, and returns NumPy arrays.
+    """
+
+    def pinned(args: Any, dtype: np.dtype, options: tuple[tuple[str, Any], ...]) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*_cast(args, dtype), **dict(options))  # pyright: ignore[reportCallIssue]
+
+    pinned.__name__ = function.__name__
+    jitted = jax.jit(pinned, static_argnums=(1, 2))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        floating = [leaf for leaf in jax.tree.leaves(args) if _is_floating(leaf)]
+        dtype, static = _working_dtype(floating), tuple(options.items())
+        if any(isinstance(leaf, jax.Array) for leaf in floating) or transformed():
+            return jitted(args, jax.dtypes.canonicalize_dtype(dtype), static)
+        with _allow(dtype):
+            return jax.tree.map(_to_numpy, jitted(args, dtype, static))
+
+    return call
+
+
+@functools.cache
+def _floats(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _is_floating(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and _floats(leaf.dtype)
+
+
+def _working_dtype(floating: list[Any]) -> np.dtype:
+    # A NumPy scalar stands for a Python number, which takes the dtype of the arrays beside it.
+    arrays = [
+        leaf
+        for leaf in floating
+        if (not leaf.weak_type if isinstance(leaf, jax.Array) else leaf.ndim > 0)
+    ]
+    wide = not floating or any(leaf.dtype.itemsize > 4 for leaf in arrays or floating)
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+@contextlib.contextmanager
+def _allow(dtype: np.dtype) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.enable_x64(dtype == np.float64))
+        if dtype == np.float64 and jax.default_backend() == "tpu":
+            stack.enter_context(jax.default_device("cpu"))
+        yield
+
+
+class Exact:
+    """Marks a pytree node whose leaves keep their dtypes when passed to a compiled function."""
+
+
+def _cast(tree: Any, dtype: np.dtype) -> Any:
+    def cast(leaf: Any) -> Any:
+        if isinstance(leaf, Exact) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return leaf
+        return jnp.asarray(leaf, dtype)
+
+    return jax.tree.map(cast, tree, is_leaf=lambda node: isinstance(node, Exact))
+
+
+def _to_numpy(array: jax.Array) -> Any:
+    return np.asarray(array)[()]
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed PRNG key, from one of either style."""
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key
+    if getattr(key, "dtype", None) == np.uint32:
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"key must be a PRNG key such as jax.random.key(0); got {key!r}.")
+
+
+def eps(array: Any) -> float:
+    """The gap between 1 and the next number of the array's dtype."""
+    return float(jnp.finfo(array.dtype).eps)

@@ -1,0 +1,178 @@
+"""Numerical failure as data, and the error that a bare call makes of it."""
+
+import enum
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jaxkf.core.precision import Exact, transformed
+
+T = TypeVar("T")
+
+
+class NumericalError(ValueError, ArithmeticError):
+    """The numbers given admit no answer, or none at the working precision."""
+
+
+class ConvergenceWarning(UserWarning):
+    """An iteration stopped before it converged."""
+
+
+class Cause(enum.IntEnum):
+    """Why a computation failed."""
+
+    OK = 0
+    NOT_FINITE = enum.auto()
+    INFINITE = enum.auto()
+    NOT_SYMMETRIC = enum.auto()
+    NOT_SEMIDEFINITE = enum.auto()
+    NOT_DEFINITE = enum.auto()
+    NOT_WEIGHTS = enum.auto()
+    NOT_INVERTIBLE = enum.auto()
+    NEGATIVE = enum.auto()
+    NOT_STATIONARY = enum.auto()
+    COUPLED = enum.auto()
+    SINGULAR = enum.auto()
+    PRECISION = enum.auto()
+    OVERFLOW = enum.auto()
+    NOT_PARALLEL = enum.auto()
+    DIFFUSE = enum.auto()
+    OUT_OF_RANGE = enum.auto()
+
+
+_FLOAT64 = "work in float64 (pass NumPy float64 arrays, or enable jax_enable_x64)"
+_MESSAGES = {
+    Cause.OK: "No failure.",
+    Cause.NOT_FINITE: "{name} holds NaN or infinity{at}. Give it finite numbers.",
+    Cause.INFINITE: "{name} holds infinity{at}. Mark a missing measurement with NaN.",
+    Cause.NOT_SYMMETRIC: "{name} is not symmetric{at}, so it is not a covariance.",
+    Cause.NOT_SEMIDEFINITE: (
+        "{name} is not positive semidefinite{at}, so it is not a covariance. Look for a negative "
+        "variance or a correlation beyond 1."
+    ),
+    Cause.NOT_DEFINITE: (
+        "{name} is not positive definite{at}. A mixture needs full-rank covariances; when "
+        "fitting, use reg above 0 or fewer components."
+    ),
+    Cause.NOT_WEIGHTS: "{name} must be finite and non-negative, with a positive sum.",
+    Cause.NOT_INVERTIBLE: "{name} is singular{at}. A frame needs linearly independent axes.",
+    Cause.NEGATIVE: "{name} is negative{at}. Time must run forwards.",
+    Cause.NOT_STATIONARY: (
+        "A stationary start needs every eigenvalue of A inside the unit circle, and A has a unit "
+        'or explosive root. Start those states with P0="diffuse" or kf.Prior(diffuse=...).'
+    ),
+    Cause.COUPLED: (
+        "A carries other states into those that P0 marks stationary, so they have no stationary "
+        "distribution of their own. Mark them diffuse, or give them a covariance."
+    ),
+    Cause.SINGULAR: (
+        "The innovation covariance is singular to working precision{at}. Either the model "
+        "predicts a measurement exactly (give it noise in R, or mark it missing), or a huge "
+        f'variance has swamped the rest (use P0="diffuse", or {_FLOAT64}).'
+    ),
+    Cause.PRECISION: (
+        "The floating-point precision is too low for {name}{at}: rounding it loses as much as "
+        f"the noise that the model allows. Subtract an origin near the data, or {_FLOAT64}."
+    ),
+    Cause.OVERFLOW: (
+        "The numbers overflowed{at}. Look for an explosive transition, rescale the data, or "
+        f"{_FLOAT64}."
+    ),
+    Cause.NOT_PARALLEL: (
+        "The parallel method lost its accuracy{at}: H W Q W'H' + U R U' is singular, or the "
+        'problem is too stiff. Use method="sequential".'
+    ),
+    Cause.DIFFUSE: (
+        "A diffuse state has no distribution to draw from until something pins it down. Give "
+        "simulate a start=, or sample_posterior more data."
+    ),
+    Cause.OUT_OF_RANGE: (
+        "The model's time-varying arrays have no row{at}. Call predict before each update, or "
+        "pass this step's matrices as keywords."
+    ),
+}
+
+_NAMES = (
+    *("", "A", "W", "Q", "H", "U", "R", "x0", "P0", "state_offset", "measurement_offset", "z"),
+    *("start", "F", "L", "q", "dt", "X", "x", "weights", "means", "covs", "sample_weights"),
+    *("frames.A", "frames.b", "the query", "phase"),
+)
+_STEPWISE = _NAMES.index("X")
+
+
+class Status(eqx.Module, Exact):
+    """Whether a computation succeeded and, if not, why and where.
+
+    `ok` and `cause` are arrays, so they work inside `jit` and have the batch's shape after
+    `vmap`. `message` is for a concrete result.
+    """
+
+    # Cause, array and position share one leaf, as each leaf adds to the cost of a call.
+    code: Int[Array, "*batch 3"]
+
+    @property
+    def cause(self) -> Int[Array, "*batch"]:
+        """A `kf.Cause` value; 0 for success."""
+        return self.code[..., 0]
+
+    @property
+    def index(self) -> Int[Array, "*batch"]:
+        """The step, row or component at fault, or -1 if there is none."""
+        return self.code[..., 2]
+
+    @property
+    def ok(self) -> Bool[Array, "*batch"]:
+        """True where nothing failed."""
+        return self.cause == 0
+
+    @property
+    def message(self) -> str:
+        """The cause and the remedy in words; of a batch, those of its first failure."""
+        codes = np.asarray(self.code).reshape(-1, 3)
+        member = int(np.argmax(codes[:, 0] != 0))
+        cause, name, index = codes[member].tolist()
+        unit = "step" if name < _STEPWISE else "row"
+        at = f" at {unit} {index}" if index >= 0 else ""
+        text = _MESSAGES[Cause(cause)].format(name=_NAMES[name], at=at)
+        return f"Member {member}: {text}" if cause and self.code.ndim > 1 else text
+
+
+def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
+    """A failure at `index`, or success where that is infinite."""
+    code = jnp.array([cause, _NAMES.index(name), 0], jnp.int32)
+    found = jnp.isfinite(index)
+    position = jnp.where(found, index, 0).astype(jnp.int32)
+    return Status(jnp.where(found, jnp.where(np.arange(3) == 2, position, code), 0))
+
+
+def failure(cause: Cause, bad: Bool[Array, "*rows"], name: str = "") -> Status:
+    """A failure if `bad` holds anywhere; its first axis, if any, gives the position."""
+    if bad.ndim == 0:
+        return failure_at(cause, jnp.where(bad, -1.0, jnp.inf), name)
+    rows = jnp.expand_dims(jnp.arange(len(bad), dtype=float), range(1, bad.ndim))
+    return failure_at(cause, jnp.where(bad, rows, jnp.inf).min(initial=jnp.inf), name)
+
+
+def first_failure(*statuses: Status) -> Status:
+    """The first of the statuses that is a failure, or success."""
+    code = jnp.zeros(3, jnp.int32)
+    for status in reversed(statuses):
+        code = jnp.where(status.ok, code, status.code)
+    return Status(code)
+
+
+def nan_unless(ok: Bool[Array, ""], tree: T) -> T:
+    """The tree, with NaN for its floating numbers unless `ok`."""
+    return jax.tree.map(
+        lambda leaf: jnp.where(ok, leaf, jnp.nan) if eqx.is_inexact_array(leaf) else leaf, tree
+    )
+
+
+def raise_failure(status: Status, throw: bool = True) -> None:
+    """Raise a failure, unless told not to or under a transformation."""
+    if throw and not transformed() and np.asarray(status.code)[..., 0].any():
+        raise NumericalError(status.message)

@@ -1,0 +1,1 @@
+"""Inference in linear Gaussian state-space models."""

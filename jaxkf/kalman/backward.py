@@ -1,0 +1,67 @@
+"""The backward pass, which is both the smoother and the gradient (de Jong; Durbin and Koopman).
+
+r[t] and N[t] are the gradient and the negative Hessian, with respect to the predicted mean of
+step t + 1, of the log-likelihood of the later measurements. No covariance is inverted, so the
+pass is right at singular Q, R and P0.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxkf.core.linalg import Matrix, mm, tr
+from jaxkf.kalman import blocks
+from jaxkf.kalman.problem import Steps
+from jaxkf.kalman.recurrences import lanes_of, recur
+from jaxkf.kalman.start import Moments
+from jaxkf.kalman.step import Covariance
+
+
+class Factors(NamedTuple):
+    """What the backward pass reads of a block's gains, and what it derives from them."""
+
+    V: Matrix
+    G: Matrix
+    F: Matrix
+    VH: Matrix
+
+    @staticmethod
+    def of(steps: Steps, K: Matrix, V: Matrix) -> "Factors":
+        G = mm(steps.A, K)
+        return Factors(V, G, steps.A - mm(G, steps.H), mm(V, steps.H))
+
+
+def curvatures(N: Covariance, factors: Factors, method: str) -> tuple[Covariance, Matrix]:
+    """N ← F'N F + H'C⁻¹H over a block: N before the block, and at each of its steps."""
+    information = mm(tr(factors.VH), factors.VH)
+    parallel = method != "sequential"
+    first, each = recur(tr(factors.F), information, N.cov, parallel=parallel, reverse=True, both=True)
+    return Covariance(first), each
+
+
+def scores(r: Matrix, factors: Factors, e: Matrix, method: str) -> tuple[Matrix, Matrix]:
+    """r ← F'r + H'C⁻¹ν over a block: r before the block, and at each of its steps."""
+    parallel = method != "sequential"
+    return recur(tr(factors.F), mm(tr(factors.VH), e), r, parallel=parallel, reverse=True)
+
+
+def backward(
+    covariance_half: Callable[[Covariance, Any], tuple[Covariance, Any]],
+    mean_half: Callable[[Matrix, Any, Any], tuple[Matrix, Any]],
+    steps: Steps,
+    start: Moments,
+    history: Any,
+    reused: Bool[Array, " blocks"],
+) -> blocks.Sweep:
+    """Sweep back over the blocks of a forward pass, each given as (steps, history)."""
+    matrices = (steps.A, steps.Q.cov, steps.H, steps.R.cov)
+    n, columns = start.x.shape[:2]
+    N = jnp.zeros((n, n, lanes_of(start.P, matrices, steps.Q, steps.R, steps.observed)), steps.y.dtype)
+    r = jnp.zeros((n, columns, lanes_of(start, steps)), steps.y.dtype)
+    # A block has the gains of the next one if the next one used them again.
+    repeats = None if any(a.ndim > 3 for a in matrices) else jnp.roll(reused, -1)
+    return blocks.sweep(
+        covariance_half, mean_half, Covariance(N), r, (steps, history), repeats, reverse=True
+    )

@@ -1,0 +1,138 @@
+"""The Kalman filter over a whole series."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.linalg import Matrix, mm, tr
+from jaxkf.core.precision import compiled
+from jaxkf.core.shortcut import shortcut
+from jaxkf.core.status import Status, nan_unless, raise_failure
+from jaxkf.kalman import blocks, diffuse
+from jaxkf.kalman.forward import Gains, Means, cut, forward
+from jaxkf.kalman.gradient import Evidence, evidence
+from jaxkf.kalman.likelihood import status_of
+from jaxkf.kalman.model import StateSpaceModel
+from jaxkf.kalman.problem import Method, Problem, Steps, as_series, choose, prepare
+from jaxkf.kalman.recurrences import scan, shift
+from jaxkf.kalman.start import Moments, in_last_column
+
+
+class States(Gaussian):
+    """The distribution of the state: `mean` (..., n) and `cov` (..., n, n)."""
+
+    @property
+    def diffuse(self) -> Bool[Array, "*stack n"]:
+        """Which states the data have not pinned down. Their variance is infinite."""
+        return self.cov.diagonal(axis1=-2, axis2=-1) == float("inf")
+
+
+class FilterResult(States):
+    """Each state given the measurements up to its own step: `mean` (T, n), `cov` (T, n, n)."""
+
+    predicted: Gaussian
+    """Each state given the measurements before its step."""
+    innovation: Gaussian
+    """z less its prediction (NaN where z is missing), and the covariance of that."""
+    gain: Float[Array, "T n m"]
+    """K, with a zero column for each missing entry."""
+    log_likelihood: Float[Array, ""]
+    status: Status
+
+
+def kalman_filter(
+    model: StateSpaceModel, z: Any, *, method: Method = "auto", throw: bool = True
+) -> FilterResult:
+    """Estimate each state from the measurements up to its step.
+
+    The arguments are those of `log_likelihood`.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=1, P0="diffuse")
+    >>> kf.kalman_filter(model, [1.0, 4.0]).mean.round(3)
+    array([[1.],
+           [3.]])
+    """
+    z, resolution = as_series(z)
+    result = _filter(model, z, method=method, resolution=resolution)
+    raise_failure(result.status, throw)
+    return result
+
+
+class Passed(NamedTuple):
+    """A forward pass, given the unknown starting values."""
+
+    evidence: Evidence
+    solution: diffuse.Solution
+    means: Means
+    predicted: Matrix
+    filtered: Matrix
+    K: Matrix
+    V: Matrix
+    C: Matrix
+
+
+@shortcut
+def run(steps: Steps, start: Moments, *, method: str, fast: bool) -> Passed:
+    """Filter, keeping every moment."""
+
+    def output(table: Gains, found: Means) -> Any:
+        return table.health, found, (table.predicted.cov, table.filtered, table.K, table.V, table.C)
+
+    health, found, tables = forward(cut(steps, method, fast), start, method, output).outputs
+    summary = evidence(health, found.e, steps.observed)
+    return Passed(*summary, *blocks.merge((found, *tables), len(steps.y)))
+
+
+def measured(
+    problem: Problem, x: Matrix, C: Matrix, solution: diffuse.Solution, offset: Matrix
+) -> Gaussian:
+    """The distribution of H x + offset + noise, whose covariance given δ is C."""
+    H = problem.measurement.matrix
+    scale = None if problem.scale is None else mm(jnp.abs(H), problem.scale)
+    mean = mm(H, x) + in_last_column(offset, x.shape[-2])
+    return diffuse.marginal(mean, C, solution, scale, problem.units)
+
+
+def running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse.Solution]:
+    """What is known of δ before each measurement, and after it."""
+    columns = e.shape[-2]
+    nothing = jnp.zeros((columns, columns, 1), e.dtype)
+    if method == "sequential":
+        step = lambda known, e: (diffuse.absorb(known, tr(e)),) * 2  # noqa: E731
+        known = scan(step, nothing, e)[1]
+    else:
+        known = lax.associative_scan(diffuse.absorb, diffuse.absorb(nothing, tr(e)))
+    after = diffuse.solve(known)
+    return diffuse.Solution(*map(shift, after, diffuse.solve(nothing))), after
+
+
+@compiled
+def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: float) -> FilterResult:
+    problem, chosen = prepare(model, z), choose(method, len(z))
+    passed = run(problem.steps, problem.start, method=chosen)
+    (x_predicted, x, e), K = passed.means, passed.K
+    before = after = passed.solution
+    if problem.scale is not None:
+        before, after = running_solutions(e, chosen)
+        K -= mm(diffuse.spread(diffuse.mixed(x, after), diffuse.mixed(e, after)), passed.V)
+    sizes = problem.scale, problem.units
+    filtered = diffuse.marginal(x, passed.filtered, after, *sizes)
+    predicted = diffuse.marginal(x_predicted, passed.predicted, before, *sizes)
+    miss = measured(problem, x_predicted, passed.C, before, -problem.steps.y)
+    innovation = jnp.where(problem.steps.observed[..., 0, 0] > 0, -miss.mean, jnp.nan)
+    status = status_of(problem, passed.evidence, resolution)
+    result = FilterResult(
+        filtered.mean,
+        filtered.cov,
+        predicted,
+        Gaussian(innovation, miss.cov),
+        K[..., 0],
+        passed.evidence.log_likelihood.reshape(()),
+        status,
+    )
+    return nan_unless(status.ok, result)

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture(scope="session")
+def recorded():
+    """Loads a recorded data set by name, or skips the test where the data are absent."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("JAXKF_TEST_DATA", default))
+
+    def load(name):
+        path = folder / f"{name}.npz"
+        if not path.exists():
+            reason = f"{path.name} is absent; set JAXKF_TEST_DATA to the folder that holds it"
+            (pytest.fail if os.environ.get("JAXKF_REQUIRE_DATA") else pytest.skip)(reason)
+        return dict(np.load(path))
+
+    return load
+
+
+@pytest.fixture(params=["sequential", "parallel"])
+def method(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
