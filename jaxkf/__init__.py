@@ -11,3 +11,9 @@ from jaxkf.kalman.likelihood import log_likelihood as log_likelihood
 from jaxkf.kalman.model import Diagonal as Diagonal
 from jaxkf.kalman.model import Prior as Prior
 from jaxkf.kalman.model import StateSpaceModel as StateSpaceModel
+from jaxkf.mixture.em import EMResult as EMResult
+from jaxkf.mixture.em import em as em
+from jaxkf.mixture.frames import Frames as Frames
+from jaxkf.mixture.gmm import GMM as GMM
+from jaxkf.mixture.gmm import TPGMM as TPGMM
+from jaxkf.mixture.gmm import gmr as gmr

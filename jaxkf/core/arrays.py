@@ -42,3 +42,16 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a Python int of at least {least}; got {value!r}.")
     return int(value)
+
+
+def optional_array(value: Any, name: str) -> Any:
+    """An array, or None."""
+    return None if value is None else as_array(value, name)
+
+
+def non_negative(value: Any, name: str) -> Any:
+    """A setting that is one number. It is passed as an array, so a new value compiles nothing."""
+    array = as_array(value, name)
+    if array.shape != () or not (isinstance(array, jax.Array) or 0 <= array < np.inf):
+        raise ValueError(f"{name} must be one finite number, 0 or more; got {value!r}.")
+    return array

@@ -37,7 +37,9 @@ def curvatures(N: Covariance, factors: Factors, method: str) -> tuple[Covariance
     """N ← F'N F + H'C⁻¹H over a block: N before the block, and at each of its steps."""
     information = mm(tr(factors.VH), factors.VH)
     parallel = method != "sequential"
-    first, each = recur(tr(factors.F), information, N.cov, parallel=parallel, reverse=True, both=True)
+    first, each = recur(
+        tr(factors.F), information, N.cov, parallel=parallel, reverse=True, both=True
+    )
     return Covariance(first), each
 
 
@@ -58,7 +60,9 @@ def backward(
     """Sweep back over the blocks of a forward pass, each given as (steps, history)."""
     matrices = (steps.A, steps.Q.cov, steps.H, steps.R.cov)
     n, columns = start.x.shape[:2]
-    N = jnp.zeros((n, n, lanes_of(start.P, matrices, steps.Q, steps.R, steps.observed)), steps.y.dtype)
+    N = jnp.zeros(
+        (n, n, lanes_of(start.P, matrices, steps.Q, steps.R, steps.observed)), steps.y.dtype
+    )
     r = jnp.zeros((n, columns, lanes_of(start, steps)), steps.y.dtype)
     # A block has the gains of the next one if the next one used them again.
     repeats = None if any(a.ndim > 3 for a in matrices) else jnp.roll(reused, -1)

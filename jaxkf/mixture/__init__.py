@@ -1,0 +1,1 @@
+"""Gaussian mixtures: one EM loop, frames of reference, and regression."""

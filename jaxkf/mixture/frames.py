@@ -1,0 +1,132 @@
+"""Frames of reference, and the product of the Gaussians that they carry into the world."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxkf.core import checks
+from jaxkf.core.arrays import as_array
+from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, symmetric, tr, triangularize
+from jaxkf.core.precision import compiled, eps
+from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
+
+
+class Frames(eqx.Module):
+    """P frames of reference in D dimensions: world = A local + b.
+
+    A is (P, D, D) and b is (P, D). A may scale, shear or reflect. A leading axis on either is
+    time: a moving frame, matched row for row with samples or queries. For many situations, use
+    `jax.vmap`.
+
+    >>> import jaxkf as kf
+    >>> kf.Frames(A=[[[0, -2], [2, 0]]], b=[[1, 0]]).to_local([[1, 4]])
+    array([[[2., 0.]]])
+    """
+
+    A: Any
+    b: Any
+
+    def __init__(self, A: Any, b: Any) -> None:
+        self.A, self.b = as_array(A, "A"), as_array(b, "b")
+        _steps(self)
+
+    def to_local(self, x: Any, *, throw: bool = True) -> Float[Array, "N P D"]:
+        """The samples x (N, D) as each frame sees them. A row with a NaN stays NaN."""
+        X, status = _to_local(self, as_array(x, "x"))
+        raise_failure(status, throw)
+        return X
+
+    def with_time(self) -> "Frames":
+        """The frames for samples [t, x], whose first column is the same in all of them."""
+        return _with_time(self)
+
+
+def _steps(frames: Frames) -> tuple[int, ...]:
+    """Check the shapes; gives (T,) for moving frames and () for fixed ones."""
+    A, b = frames.A.shape, frames.b.shape
+    if len(A) not in (3, 4) or A[-1] != A[-2] or 0 in A:
+        raise ValueError(f"A must have shape (P, D, D), or (T, P, D, D) to move in time; got {A}.")
+    if len(b) not in (2, 3) or b[-2:] != A[-3:-1] or len(A) + len(b) == 7 and A[0] != b[0]:
+        moving = f"({A[0] if len(A) == 4 else 'T'}, {A[-3]}, {A[-1]})"
+        raise ValueError(f"b must have shape {A[-3:-1]} or {moving}, to fit A; got {b}.")
+    return A[:-3] or b[:-2]
+
+
+@compiled
+def _with_time(frames: Frames) -> Frames:
+    pad = lambda a, axes: jnp.pad(a, [(0, 0)] * (a.ndim - axes) + [(1, 0)] * axes)  # noqa: E731
+    return Frames(pad(frames.A, 2).at[..., 0, 0].set(1), pad(frames.b, 1))
+
+
+class Checked(NamedTuple):
+    """Frames as (P, rows, columns, lanes), with time in the lanes."""
+
+    A: Matrix
+    inverse: Matrix
+    b: Matrix
+    steps: tuple[int, ...]
+    status: Status
+
+
+def checked(frames: Frames) -> Checked:
+    """Check that the frames are finite and invertible, whatever the units of their axes."""
+    steps = _steps(frames)
+    A, A_status = checks.finite(frames.A, "frames.A", rows=True)
+    b, b_status = checks.finite(frames.b, "frames.b", rows=True)
+    still = lax.stop_gradient(A)
+    rough = jnp.linalg.inv(still)
+    singular = ~(jnp.abs(rough * still.mT).sum((-2, -1)) < 0.05 / eps(A))
+    rough = jnp.where(singular[..., None, None], 0, rough)
+    inverse = _inverse(A, rough)
+    status = first_failure(A_status, b_status, failure(Cause.NOT_INVERTIBLE, singular, "frames.A"))
+    lanes = lambda a: jnp.moveaxis(a, 0, -1) if a.ndim == 4 else a[..., None]  # noqa: E731
+    return Checked(lanes(A), lanes(inverse), lanes(b[..., None]), steps, status)
+
+
+def _inverse(A: Array, known: Array) -> Array:
+    """The inverse of A, whose value is known, as a function that can be differentiated."""
+    identity = jnp.broadcast_to(jnp.eye(A.shape[-1], dtype=A.dtype), A.shape)
+    return lax.custom_linear_solve(
+        lambda X: A @ X, identity, lambda _, B: known @ B, lambda _, B: known.mT @ B
+    )
+
+
+@compiled
+def _to_local(frames: Frames, x: Array) -> tuple[Array, Status]:
+    _, inverse, b, steps, status = checked(frames)
+    D = b.shape[-3]
+    if x.ndim != 2 or x.shape[1] != D or steps not in ((), x.shape[:1]):
+        hint = " If its first column is time, use frames.with_time()."
+        raise ValueError(
+            f"x must have shape ({steps[0] if steps else 'N'}, {D}) for these frames; got {x.shape}."
+            + hint * (x.shape[1:] == (D + 1,))
+        )
+    whole = jnp.isfinite(x).all(-1, keepdims=True)
+    X = jnp.moveaxis(mm(inverse, jnp.where(whole, x, 0).T[:, None] - b)[:, :, 0], -1, 0)
+    return nan_unless(status.ok & whole[..., None], X), status
+
+
+def product(
+    frames: Checked, means: Float[Array, "K P D"], W: Float[Array, "K P D D"]
+) -> tuple[Float[Array, "*T K D"], Float[Array, "*T K D D"]]:
+    """The mean and covariance of Π N(A μ + b, A Σ A') over the frames, where W Σ W' = I.
+
+    The product is a least-squares problem. Orthogonalizing it, not summing precisions, keeps
+    what a loose frame says beside one that is many orders tighter.
+    """
+    K, P, D = means.shape
+    m = mm(frames.A, means[..., None, None]) + (frames.b - frames.b[0])
+    M = mm(W[..., None], frames.inverse)
+    equations = join([M, mm(M, m - m[:, :1])])
+    L, _, steps = triangularize(tr(equations.reshape(K, P * D, D + 1, -1)), D)
+    lengths = diagonal(L[:, :D])
+    root = steps[:, :D] / jnp.where(lengths > 0, lengths, 1)
+    # A rounding's worth more variance keeps a very thin, slanted covariance positive definite.
+    cov = symmetric(mm(tr(root), root)) * (1 + 2 * D * eps(W) * eye(D, W))
+    mean = m[:, 0] - tr(steps[:, D:]) + frames.b[0]
+    stack = lambda a: jnp.moveaxis(a, -1, 0).reshape(*frames.steps, *np.shape(a)[:-1])  # noqa: E731
+    return stack(mean[:, :, 0]), stack(cov)
