@@ -1,0 +1,1 @@
+"""jaxkf beside its peers. Run `python -m bench --help`."""
