@@ -9,9 +9,7 @@ import jax
 from bench import kalman, mixture
 from bench.timing import HEADER, measure
 
-SUITES = {
-    suite.__name__: suite for module in (kalman, mixture) for suite in module.SUITES
-}
+SUITES = {suite.__name__: suite for module in (kalman, mixture) for suite in module.SUITES}
 
 
 def main():
@@ -23,7 +21,9 @@ def main():
         parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
     jax.config.update("jax_enable_x64", True)
     device = jax.devices()[0].device_kind
-    print(f"jax {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores")
+    print(
+        f"jax {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
+    )
     print("", HEADER, sep="\n")
     for name in options.suites or SUITES:
         for case in SUITES[name](slice(1, 3) if options.quick else slice(None)):

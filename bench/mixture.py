@@ -17,7 +17,9 @@ def clusters(D, K, dtype):
     """Simulated clusters with random covariances, and a start for EM."""
     rng = np.random.default_rng(D + K)
     means, roots = 3 * rng.normal(size=(K, D)), rng.normal(size=(K, D, 2 * D)) / (2 * D) ** 0.5
-    x = np.concatenate([m + rng.normal(size=(N // K + 1, 2 * D)) @ r.T for m, r in zip(means, roots, strict=True)])
+    x = np.concatenate(
+        [m + rng.normal(size=(N // K + 1, 2 * D)) @ r.T for m, r in zip(means, roots, strict=True)]
+    )
     x = rng.permutation(x)[:N].astype(dtype)
     return x, kf.GMM.init(x, n_components=K)
 

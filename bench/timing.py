@@ -65,7 +65,7 @@ def measure(case, budget):
     times = {name: [] for name in contenders}
     for turn in (1, 2, 3):
         for name, function in contenders.items():
-            while sum(times[name]) < turn * budget:
+            while len(times[name]) < turn or sum(times[name]) < turn * budget:
                 times[name].append(seconds(function)[0])
     best = {name: min(found) / case.units for name, found in times.items()}
     ours = best.pop("jaxkf")

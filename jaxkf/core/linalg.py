@@ -35,6 +35,10 @@ def _product(a: Matrix, b: Matrix) -> Matrix:
         return a * b
     if math.prod(stack) * rows * inner * columns * lanes < _FUSED_REDUCTION:
         return (a[..., :, :, None, :] * b[..., None, :, :, :]).sum(-3)
+    if lanes == 1 and (inner > _UNROLLED_PRODUCT or inner > 3 and rows * columns > 256):
+        # Left to itself, XLA would transpose the whole stack to share one left factor.
+        left = jnp.broadcast_to(a[..., 0], (*stack, rows, inner))
+        return jnp.matmul(left, b[..., 0], precision="highest")[..., None]
     shared = min(a.shape[-1], b.shape[-1]) == 1
     if inner <= (_UNROLLED_PRODUCT if shared else 3 * _UNROLLED_PRODUCT):
         return functools.reduce(operator.add, (column(a, k) * row(b, k) for k in range(inner)))

@@ -6,47 +6,35 @@ pass is right at singular Q, R and P0.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxkf.core.linalg import Matrix, mm, tr
 from jaxkf.kalman import blocks
+from jaxkf.kalman.forward import Factors
 from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import lanes_of, recur
 from jaxkf.kalman.start import Moments
 from jaxkf.kalman.step import Covariance
 
 
-class Factors(NamedTuple):
-    """What the backward pass reads of a block's gains, and what it derives from them."""
-
-    V: Matrix
-    G: Matrix
-    F: Matrix
-    VH: Matrix
-
-    @staticmethod
-    def of(steps: Steps, K: Matrix, V: Matrix) -> "Factors":
-        G = mm(steps.A, K)
-        return Factors(V, G, steps.A - mm(G, steps.H), mm(V, steps.H))
-
-
-def curvatures(N: Covariance, factors: Factors, method: str) -> tuple[Covariance, Matrix]:
+def curvatures(
+    N: Covariance, H: Matrix, factors: Factors, method: str
+) -> tuple[Covariance, Matrix]:
     """N ← F'N F + H'C⁻¹H over a block: N before the block, and at each of its steps."""
-    information = mm(tr(factors.VH), factors.VH)
-    parallel = method != "sequential"
+    VH, parallel = mm(factors.V, H), method != "sequential"
     first, each = recur(
-        tr(factors.F), information, N.cov, parallel=parallel, reverse=True, both=True
+        factors.F, mm(tr(VH), VH), N.cov, parallel=parallel, reverse=True, both=True
     )
     return Covariance(first), each
 
 
-def scores(r: Matrix, factors: Factors, e: Matrix, method: str) -> tuple[Matrix, Matrix]:
+def scores(r: Matrix, H: Matrix, factors: Factors, e: Matrix, method: str) -> tuple[Matrix, Matrix]:
     """r ← F'r + H'C⁻¹ν over a block: r before the block, and at each of its steps."""
-    parallel = method != "sequential"
-    return recur(tr(factors.F), mm(tr(factors.VH), e), r, parallel=parallel, reverse=True)
+    drive = mm(tr(H), mm(tr(factors.V), e))
+    return recur(factors.F, drive, r, parallel=method != "sequential", reverse=True)
 
 
 def backward(

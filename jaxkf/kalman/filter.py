@@ -80,10 +80,11 @@ class Passed(NamedTuple):
 def run(steps: Steps, start: Moments, *, method: str, fast: bool) -> Passed:
     """Filter, keeping every moment."""
 
-    def output(table: Gains, found: Means) -> Any:
-        return table.health, found, (table.predicted.cov, table.filtered, table.K, table.V, table.C)
+    def of_gains(table: Gains) -> Any:
+        return table.health, table.predicted.cov, table.filtered, *table.factors[:2], table.C
 
-    health, found, tables = forward(cut(steps, method, fast), start, method, output).outputs
+    passed = forward(cut(steps, method, fast), start, method, of_gains, lambda found: found)
+    (health, *tables), found = passed.outputs
     summary = evidence(health, found.e, steps.observed)
     return Passed(*summary, *blocks.merge((found, *tables), len(steps.y)))
 

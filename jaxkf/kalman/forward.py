@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool
 
-from jaxkf.core.linalg import Matrix, diagonal, mm, square_root, symmetric, tr
+from jaxkf.core.linalg import Matrix, diagonal, mm, square_root, tr
 from jaxkf.core.precision import eps
 from jaxkf.kalman import blocks
 from jaxkf.kalman.health import Health, rounding, worst
@@ -18,19 +19,30 @@ from jaxkf.kalman.start import Moments, in_last_column
 from jaxkf.kalman.step import Covariance, Update, predict, update
 
 
+class Factors(NamedTuple):
+    """What the means need of the covariances."""
+
+    K: Matrix
+    V: Matrix
+    G: Matrix
+    """A K, which carries an innovation into the next prediction."""
+    F: Matrix
+    """A − G H, which carries an error into the next prediction."""
+
+    @staticmethod
+    def of(steps: Steps, K: Matrix, V: Matrix) -> "Factors":
+        G = mm(steps.A, K)
+        return Factors(K, V, G, steps.A - mm(G, steps.H))
+
+
 class Gains(NamedTuple):
     """The covariance half of a block. `first` is the predicted covariance that it began with."""
 
     first: Covariance
     predicted: Covariance
     filtered: Matrix
-    K: Matrix
-    V: Matrix
     C: Matrix
-    G: Matrix
-    """A K, which carries an innovation into the next prediction."""
-    F: Matrix
-    """A − G H, which carries an error into the next prediction."""
+    factors: Factors
     health: Health
 
 
@@ -43,7 +55,7 @@ class Means(NamedTuple):
     """The whitened innovations."""
 
 
-def _inputs(steps: Steps) -> tuple[Any, ...]:
+def covariance_inputs(steps: Steps) -> tuple[Any, ...]:
     """What the covariances depend on."""
     return steps.A, steps.Q, steps.H, steps.R, steps.observed
 
@@ -54,12 +66,12 @@ def _sequential(P: Covariance, steps: Steps) -> tuple[Covariance, Covariance, Up
         updated = update(P, H, R, observed)
         return predict(updated.P, A, Q), (P, updated._replace(P=Covariance(updated.P.cov)))
 
-    last, (predicted, updated) = scan(step, P, _inputs(steps))
+    last, (predicted, updated) = scan(step, P, covariance_inputs(steps))
     return last, predicted, updated, jnp.zeros_like(updated.pivots[:, :1])
 
 
 def _parallel(P: Covariance, steps: Steps) -> tuple[Covariance, Covariance, Update, Matrix]:
-    A, Q, H, R, observed = _inputs(steps)
+    A, Q, H, R, observed = covariance_inputs(steps)
     filtered = filtered_covariances(P.cov, A, Q.cov, H, R.cov, observed)
     root = None if P.root is None else square_root(lax.stop_gradient(filtered))
     after = predict(Covariance(filtered, root), A, Q)
@@ -82,14 +94,13 @@ def gains(P: Covariance, steps: Steps, method: str) -> tuple[Covariance, Gains]:
     else:
         found = (_parallel if method == "parallel" else _sequential)(P, steps)
     last, predicted, (filtered, K, V, pivots), wrong = found
-    C = symmetric(mm(steps.H, predicted.cov, tr(steps.H))) + steps.R.cov
-    G = mm(steps.A, K)
-    F = steps.A - mm(G, steps.H)
-    health = Health(pivots, worst(rounding(predicted, steps.A, F), steps.observed), wrong)
-    return last, Gains(P, predicted, filtered.cov, K, V, C, G, F, health)
+    C = mm(steps.H, predicted.cov, tr(steps.H)) + steps.R.cov
+    factors = Factors.of(steps, K, V)
+    health = Health(pivots, worst(rounding(predicted, steps.A, factors.F), steps.observed), wrong)
+    return last, Gains(P, predicted, filtered.cov, C, factors, health)
 
 
-def means(x: Matrix, steps: Steps, table: Gains, method: str) -> tuple[Matrix, Means]:
+def means(x: Matrix, steps: Steps, table: Factors, method: str) -> tuple[Matrix, Means]:
     """Run the mean recursion over a block; also gives the mean after it."""
     columns = x.shape[-2]
     drive = in_last_column(mm(table.G, steps.y) + steps.c, columns)
@@ -104,24 +115,36 @@ def cut(steps: Steps, method: str, fast: bool) -> Steps:
     return blocks.split(steps, blocks.block_length(T) if fast and method == "sequential" else T)
 
 
-def forward(
-    steps: Steps, start: Moments, method: str, output: Callable[[Gains, Means], Any]
-) -> blocks.Sweep:
-    """Filter steps that are cut into blocks, keeping `output` of each block."""
-    *matrices, observed = _inputs(steps)
-    repeats = None
-    if not any(leaf.ndim > 3 for leaf in jax.tree.leaves(matrices)):
-        repeats = (observed == jnp.roll(observed, 1, axis=0)).all((1, 2, 3, 4))
+def repeated(steps: Steps) -> Bool[Array, " blocks"] | None:
+    """Which blocks have the matrices and gaps of the one before; None if the matrices vary."""
+    *matrices, observed = covariance_inputs(steps)
+    if any(leaf.ndim > 3 for leaf in jax.tree.leaves(matrices)):
+        return None
+    return (observed == jnp.roll(observed, 1, axis=0)).all((1, 2, 3, 4))
 
-    def mean_half(x: Matrix, block: Steps, table: Gains) -> tuple[Matrix, Any]:
-        x, found = means(x, block, table, method)
-        return x, output(table, found)
+
+def forward(
+    steps: Steps,
+    start: Moments,
+    method: str,
+    of_gains: Callable[[Gains], Any],
+    of_means: Callable[[Means], Any],
+) -> blocks.Sweep:
+    """Filter steps that are cut into blocks, keeping what the two functions take of each."""
+
+    def covariance_half(P: Covariance, block: Steps) -> tuple[Covariance, Any]:
+        P, table = gains(P, block, method)
+        return P, (table.factors, of_gains(table))
+
+    def mean_half(x: Matrix, block: Steps, table: Any) -> tuple[Matrix, Any]:
+        x, found = means(x, block, table[0], method)
+        return x, (table[1], of_means(found))
 
     return blocks.sweep(
-        lambda P, block: gains(P, block, method),
+        covariance_half,
         mean_half,
-        widen(start.P, lanes_of(start.P, _inputs(steps))),
+        widen(start.P, lanes_of(start.P, covariance_inputs(steps))),
         widen(start.x, lanes_of(start, steps)),
         steps,
-        repeats,
+        repeated(steps),
     )

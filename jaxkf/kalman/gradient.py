@@ -1,24 +1,35 @@
 """The log-likelihood and its gradient, by one pass each way."""
 
-import math
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxkf.core.linalg import Matrix, mm, symmetric, tr
 from jaxkf.core.shortcut import shortcut
 from jaxkf.kalman import blocks, diffuse
-from jaxkf.kalman.backward import Factors, backward, curvatures, scores
-from jaxkf.kalman.forward import Gains, Means, cut, forward, gains, means
+from jaxkf.kalman.backward import backward, curvatures, scores
+from jaxkf.kalman.forward import (
+    Factors,
+    Gains,
+    Means,
+    covariance_inputs,
+    cut,
+    forward,
+    gains,
+    repeated,
+)
 from jaxkf.kalman.health import Health, log_determinant
 from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import lanes_of
 from jaxkf.kalman.start import Moments
 from jaxkf.kalman.step import Covariance
 
-# A history larger than this, in bytes, is computed again on the way back instead of kept.
-_HISTORY = 2**25
+# A history is kept if it is small, and computed again on the way back if it is large. Between
+# these sizes, in bytes, it is kept unless a steady state will make computing it again cheap.
+_SMALL_HISTORY, _LARGE_HISTORY = 2**25, 2**28
 
 
 class Evidence(NamedTuple):
@@ -27,15 +38,6 @@ class Evidence(NamedTuple):
     log_likelihood: Matrix
     health: Health
     e: Matrix
-
-
-class _History(NamedTuple):
-    """A block of the forward pass. Only the gradients of A and H need its states."""
-
-    K: Matrix
-    V: Matrix
-    P: Matrix | None
-    x: Matrix | None
 
 
 def evidence(health: Health, e: Matrix, observed: Matrix) -> tuple[Evidence, diffuse.Solution]:
@@ -56,7 +58,11 @@ def _outer(a: Matrix, b: Matrix, like: Matrix) -> Matrix:
 
 
 def _total(a: Matrix, like: Matrix) -> Matrix:
-    return a if like.ndim > 3 else a.sum(0)
+    if like.ndim > 3:
+        return a
+    # As a product, since XLA:CPU sums along a leading axis several times more slowly.
+    ones = jnp.ones((1, len(a), 1), a.dtype)
+    return mm(ones, a.reshape(len(a), -1, a.shape[-1])).reshape(a.shape[1:])
 
 
 @shortcut
@@ -65,46 +71,70 @@ def value_and_gradient(
 ) -> tuple[Evidence, dict[str, Matrix]]:
     """The evidence, and its gradient for those of A, c, Q, H, R, y, x and P that are wanted."""
     cut_steps = cut(steps, method, fast)
-    (n, columns, _), (T, m, _, _) = start.x.shape, steps.y.shape
-    states = bool(wanted & {"A", "H"})
-    size = math.prod((T, m * (n + m) + states * n * (n + columns), lanes_of(steps, start)))
-    keep = size * steps.y.dtype.itemsize <= _HISTORY or len(cut_steps.y) == 1
+    (n, _, _), (T, m, _, _) = start.x.shape, steps.y.shape
+    numbers = (
+        T
+        * (m * (n + m) + bool(wanted & {"A", "H"}) * n * n)
+        * lanes_of(covariance_inputs(steps), start.P)
+    )
+    size = numbers * steps.y.dtype.itemsize
+    passes = functools.partial(_both_passes, cut_steps, start, steps.observed, method, wanted)
+    if size <= _SMALL_HISTORY or len(cut_steps.y) == 1 or not wanted:
+        return passes(keep=True)
+    repeats = repeated(cut_steps)
+    if size > _LARGE_HISTORY or repeats is None:
+        return passes(keep=size <= _LARGE_HISTORY)
+    return lax.cond(repeats.mean() > 0.5, lambda: passes(keep=False), lambda: passes(keep=True))
 
-    def history(table: Gains, x: Matrix | None) -> _History:
-        return _History(table.K, table.V, *((table.filtered, x) if states else (None, None)))
 
-    def output(table: Gains, found: Means) -> tuple[Health, Matrix, Any]:
-        checkpoint = jax.tree.map(lambda a: a[None], Moments(found.predicted[0], table.first))
-        return table.health, found.e, history(table, found.filtered) if keep else checkpoint
+def _both_passes(
+    cut_steps: Steps,
+    start: Moments,
+    observed: Matrix,
+    method: str,
+    wanted: frozenset[str],
+    keep: bool,
+) -> tuple[Evidence, dict[str, Matrix]]:
+    T, columns, states = len(observed), start.x.shape[1], bool(wanted & {"A", "H"})
 
-    passed = forward(cut_steps, start, method, output)
-    health, e, kept = passed.outputs
-    result, solution = evidence(health, e, steps.observed)
+    # Only the gradients of A and H need the states.
+    def history(table: Gains) -> tuple[Matrix, Matrix, Matrix | None]:
+        return table.factors.K, table.factors.V, table.filtered if states else None
+
+    def of_gains(table: Gains) -> tuple[Health, Any]:
+        return table.health, history(table) if keep else jax.tree.map(
+            lambda a: a[None], table.first
+        )
+
+    def of_means(found: Means) -> tuple[Matrix, Matrix | None]:
+        return found.e, found.filtered if states else None
+
+    passed = forward(cut_steps, start, method, of_gains, of_means)
+    (health, kept), (e, x) = passed.outputs
+    result, solution = evidence(health, e, observed)
     if not wanted:
         return result, {}
 
     def covariance_half(N: Covariance, block: Any) -> tuple[Covariance, Any]:
-        now, (_, kept) = block
-        table = None if keep else gains(jax.tree.map(lambda a: a[0], kept.P), now, method)[1]
-        K, V, P, _ = kept if table is None else history(table, None)
+        now, (kept, _, _) = block
+        K, V, P = (
+            kept if keep else history(gains(jax.tree.map(lambda a: a[0], kept), now, method)[1])
+        )
         factors = Factors.of(now, K, V)
-        first, each = curvatures(N, factors, method)
+        first, each = curvatures(N, now.H, factors, method)
         lag = None if P is None else mm(now.A, P)
-        return first, (table, factors, lag, _covariance_terms(now, factors, K, lag, each, wanted))
+        return first, (factors, lag, _covariance_terms(now, factors, lag, each, wanted))
 
-    def mean_half(r: Matrix, block: Any, tables: Any) -> tuple[Matrix, dict[str, Matrix]]:
-        (now, (e, kept)), (table, factors, lag, terms) = block, tables
+    def mean_half(r: Matrix, block: Any, table: Any) -> tuple[Matrix, dict[str, Matrix]]:
+        (now, (_, e, x)), (factors, lag, terms) = block, table
         e = diffuse.mixed(e, solution)
-        first, each = scores(r, factors, e, method)
-        smoothed = None
-        if lag is not None:
-            x = kept.x if keep else means(kept.x[0], now, table, method)[1].filtered
-            smoothed = diffuse.mixed(x, solution) + mm(tr(lag), each)
+        first, each = scores(r, now.H, factors, e, method)
+        smoothed = None if lag is None else diffuse.mixed(x, solution) + tr(mm(tr(each), lag))
         found = _mean_terms(now, factors, e, each, smoothed, wanted)
         return first, {name: term + terms.get(name, 0) for name, term in found.items()}
 
     N, r, terms, _ = backward(
-        covariance_half, mean_half, cut_steps, start, (e, kept), passed.reused
+        covariance_half, mean_half, cut_steps, start, (kept, e, x), passed.reused
     )
     gradient = {k: blocks.merge(a, T) if a.ndim > 4 else a.sum(0) for k, a in terms.items()}
     if "x" in wanted:
@@ -115,16 +145,16 @@ def value_and_gradient(
 
 
 def _covariance_terms(
-    now: Steps, factors: Factors, K: Matrix, lag: Any, N: Matrix, wanted: frozenset[str]
+    now: Steps, factors: Factors, lag: Any, N: Matrix, wanted: frozenset[str]
 ) -> dict[str, Matrix]:
     """The part of each gradient that the values of the measurements do not move."""
-    V, G = factors.V, factors.G
-    GN = mm(tr(G), N)
+    K, V, G, _ = factors
+    GN = tr(mm(N, G))
     terms = {
-        "A": lambda: -_outer(N, tr(lag), now.A),
+        "A": lambda: -_outer(tr(N), tr(lag), now.A),
         "Q": lambda: -0.5 * _total(N, now.Q.cov),
         "H": lambda: _outer(GN, tr(lag), now.H) - _total(tr(K), now.H),
-        "R": lambda: -0.5 * _total(mm(tr(V), V) + mm(GN, G), now.R.cov),
+        "R": lambda: -0.5 * (_outer(tr(V), tr(V), now.R.cov) + _outer(GN, tr(G), now.R.cov)),
     }
     return {name: term() for name, term in terms.items() if name in wanted}
 

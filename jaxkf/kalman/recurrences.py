@@ -40,17 +40,20 @@ def scan(
 def recur(
     F: Matrix, u: Matrix, x: Matrix, *, parallel: bool, reverse: bool = False, both: bool = False
 ) -> tuple[Matrix, Matrix]:
-    """Run x ← F x + u, or with `both` x ← F x F' + u. Returns the last x and x before each step."""
+    """Run x ← F x + u, or with `both` x ← F x F' + u. Returns the last x and x before each step.
+
+    In reverse it runs the adjoint recurrence, with F' for F.
+    """
 
     def move(x: Matrix, step: tuple[Matrix, Matrix]) -> Matrix:
-        F, u = step
-        return (mm(F, x, tr(F)) if both else mm(F, x)) + u
+        F, u = tr(step[0]) if reverse else step[0], step[1]
+        return mm(F, mm(x, tr(F)) if both else x) + u
 
     if not parallel:
         return scan(lambda x, step: (move(x, step), x), x, (F, u), reverse)
 
     def compose(first: tuple[Matrix, Matrix], then: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
-        return mm(then[0], first[0]), move(first[1], then)
+        return mm(first[0], then[0]) if reverse else mm(then[0], first[0]), move(first[1], then)
 
     steps = (F, widen(u, lanes_of(F, u)))
     after = move(x, lax.associative_scan(compose, steps, reverse=reverse))

@@ -49,7 +49,7 @@ class Update(NamedTuple):
 
 def predict(P: Covariance, A: Matrix, Q: Covariance) -> Covariance:
     """A P A' + Q."""
-    cov = mm(A, P.cov, tr(A)) + Q.cov
+    cov = mm(A, mm(P.cov, tr(A))) + Q.cov
     if P.root is None or Q.root is None:
         return Covariance(cov)
     rows = lax.stop_gradient(join([mm(A, P.root), Q.root]))
@@ -62,11 +62,12 @@ def update(P: Covariance, H: Matrix, R: Covariance, observed: Matrix) -> Update:
         return _root_update(P, H, R, observed)
     HP = mm(H, P.cov)
     V, pivots = _whiten_observed(mm(HP, tr(H)) + R.cov, observed)
-    K = mm(tr(HP), mm(tr(V), V))
+    K = tr(mm(tr(V), V, HP))
     JP = P.cov - mm(K, HP)
-    # Joseph's form, rearranged so that it costs no product of two n × n matrices.
+    # Joseph's form, rearranged so that it costs no product of two n × n matrices. It damps
+    # asymmetry as it does any other error, so only the results need to be made symmetric.
     cov = JP - mm(mm(JP, tr(H)) - mm(K, R.cov), tr(K))
-    return Update(Covariance(symmetric(cov)), K, V, pivots)
+    return Update(Covariance(cov), K, V, pivots)
 
 
 def _whiten_observed(C: Matrix, observed: Matrix) -> tuple[Matrix, Matrix]:
