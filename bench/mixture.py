@@ -10,6 +10,8 @@ import jaxkf as kf
 from bench.timing import Case
 
 N, ITERATIONS = 100_000, 10
+# The gmr package gives covariances one query at a time, so it gets only this many.
+LOOPED = 200
 SHAPES = [(3, 5), (3, 20), (8, 10), (5, 7), (11, 13), (16, 5), (16, 20)]
 
 
@@ -75,24 +77,46 @@ def em32(chosen):
         yield Case("EM, float32", f"D={D} K={K}", our_em(*given), peers, 5, ITERATIONS, 1e-3)
 
 
-def gmr_case(D, K, inputs):
+def gmr_cases(D, K, inputs):
     x, gmm = clusters(D, K, np.float64)
-    t, columns = x[:, :inputs].copy(), tuple(range(inputs))
+    t, columns = x[:, :inputs].copy(), np.arange(inputs)
 
     def peer():
         import gmr
 
-        model = gmr.GMM(K, priors=gmm.weights, means=gmm.means, covariances=gmm.covs)
-        return lambda: model.predict(np.array(columns), t)
+        return gmr.GMM(K, priors=gmm.weights, means=gmm.means, covariances=gmm.covs)
 
-    # Ours computes the covariances too, which the peer leaves out.
-    ours = lambda: kf.gmr(gmm, t, inputs=columns).mean  # noqa: E731
-    return Case("GMR", f"D={D} K={K} inputs={inputs}", ours, {"gmr": peer}, 30, N)
+    def their_means():
+        model = peer()
+        return lambda: model.predict(columns, t)
+
+    def their_moments():
+        model = peer()
+
+        def run():
+            found = [model.condition(columns, query).to_mvn() for query in t[:LOOPED]]
+            return np.array([f.mean for f in found]), np.array([f.covariance for f in found])
+
+        return run
+
+    shape = f"D={D} K={K} inputs={inputs}"
+    means = jax.jit(lambda gmm, t: kf.gmr(gmm, t, inputs=columns).mean)
+    yield Case("GMR, means (`predict`)", shape, lambda: means(gmm, t), {"gmr": their_means}, 30, N)
+    yield Case(
+        "GMR, means and covariances (`condition`)",
+        shape,
+        lambda: kf.gmr(gmm, t, inputs=columns),
+        {"gmr": their_moments},
+        30,
+        N,
+        peer_units=LOOPED,
+        comparable=lambda: kf.gmr(gmm, t[:LOOPED], inputs=columns),
+    )
 
 
 def gmr(chosen):
-    for shape in [(3, 5, 1), (4, 10, 1), (7, 20, 1), (8, 10, 3), (16, 5, 8)][chosen]:
-        yield gmr_case(*shape)
+    for shape in [(3, 5, 1), (4, 10, 1), (8, 10, 3), (7, 20, 1)][chosen]:
+        yield from gmr_cases(*shape)
 
 
 SUITES = [em64, em32, gmr]

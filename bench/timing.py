@@ -22,6 +22,7 @@ class Case:
     units: int = 1
     """The steps, iterations or queries that one call holds."""
     tolerance: float = 1e-6
+    peer_units: int | None = None
     comparable: Callable | None = None
     """Our answer on the peers' input, where ours is timed on a harder one."""
 
@@ -67,8 +68,8 @@ def measure(case, budget):
         for name, function in contenders.items():
             while len(times[name]) < turn or sum(times[name]) < turn * budget:
                 times[name].append(seconds(function)[0])
-    best = {name: min(found) / case.units for name, found in times.items()}
-    ours = best.pop("jaxkf")
+    ours = min(times.pop("jaxkf")) / case.units
+    best = {name: min(found) / (case.peer_units or case.units) for name, found in times.items()}
     peers = [f"{name} {duration(t)}" for name, t in best.items()]
     peers += [f"{name} is not installed" for name in missing]
     ratio, target, firsts = "", "", f"{first['jaxkf']:.1f} s"

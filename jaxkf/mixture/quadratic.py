@@ -7,6 +7,7 @@ a component is narrow and far from the centre: `reliable` tells.
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.mixture.moments import Moments, normalize, outer, reciprocal
@@ -31,29 +32,24 @@ def expect(
 ) -> tuple[Float[Array, ""], Moments]:
     """The log-likelihood and moments under the densities exp(log_scale − |W (x − μ)|² / 2)."""
     K, P, D = means.shape
-    a, b = np.triu_indices(D)
-    white = (W * means[..., None, :]).sum(-1)
-    linear = (W * white[..., None]).sum(-2)
-    quadratic = (W.mT @ W)[..., a, b] * jnp.asarray(np.where(a == b, -0.5, -1), W.dtype)
-    theta = jnp.concatenate([linear, quadratic], -1).reshape(K, -1)
-    constant = log_scale - 0.5 * (white**2).sum((1, 2))
+    # With a 1 after each frame's coordinates, the features are the products of pairs.
+    a, b = np.triu_indices(D + 1)
+    white = jnp.concatenate([W, -W @ means[..., None]], -1)
+    halves = jnp.asarray(np.where(a == b, -0.5, -1), W.dtype)
+    theta = ((white.mT @ white)[..., a, b] * halves).reshape(K, -1)
+    first, second = (np.add.outer(np.arange(P) * (D + 1), i).ravel() for i in (a, b))
 
-    def add(carry: tuple[Array, Array, Array], chunk: Chunk) -> tuple[Array, Array, Array]:
-        x = chunk.x
-        features = jnp.concatenate([x, *(x[:, i : i + 1] * x[:, i:] for i in range(D))], 1)
-        features = features.reshape(-1, x.shape[-1])
-        h, log_density = normalize(theta @ features + constant[:, None])
-        h *= chunk.weights
-        return (
-            carry[0] + log_density @ chunk.weights,
-            carry[1] + h.sum(-1),
-            carry[2] + h @ features.T,
-        )
+    def add(carry: tuple[Array, Array], chunk: Chunk) -> tuple[Array, Array]:
+        x = lax.collapse(jnp.concatenate([chunk.x, jnp.ones_like(chunk.x[:, :1])], 1), 0, 2)
+        features = x[first] * x[second]
+        h, log_density = normalize(theta @ features + log_scale[:, None])
+        return carry[0] + log_density @ chunk.weights, carry[1] + (h * chunk.weights) @ features.T
 
-    zeros = (jnp.zeros((), W.dtype), jnp.zeros_like(constant), jnp.zeros_like(theta))
-    log_likelihood, count, sums = fold(add, zeros, samples, theta.shape[1] + 2 * K)
-    raw = (sums * reciprocal(count)[:, None]).reshape(K, P, -1)
-    position = np.zeros((D, D), int)
-    position[a, b] = position[b, a] = D + np.arange(len(a))
-    mean = raw[..., :D]
-    return log_likelihood, Moments(count, mean, raw[..., position] - outer(mean, mean))
+    zeros = jnp.zeros((), W.dtype), jnp.zeros_like(theta)
+    log_likelihood, sums = fold(add, zeros, samples, theta.shape[1] + 2 * K)
+    position = np.zeros((D + 1, D + 1), int)
+    position[a, b] = position[b, a] = np.arange(len(a))
+    count = sums[:, -1]
+    raw = (sums * reciprocal(count)[:, None]).reshape(K, P, -1)[..., position]
+    mean = raw[..., :D, D]
+    return log_likelihood, Moments(count, mean, raw[..., :D, :D] - outer(mean, mean))

@@ -19,14 +19,6 @@ from jaxkf.mixture.samples import map_rows
 T = TypeVar("T")
 
 
-class Conditional(NamedTuple):
-    """The mixture of the outputs given each query (70), with the queries in the lanes."""
-
-    h: Float[Array, "K lanes"]
-    means: Float[Array, "K O 1 lanes"]
-    covs: Matrix
-
-
 class _Lines(NamedTuple):
     """Each component as a regression of its outputs on its whitened inputs."""
 
@@ -36,6 +28,14 @@ class _Lines(NamedTuple):
     output_mean: Matrix
     slope: Matrix
     covs: Matrix
+
+
+class Conditional(NamedTuple):
+    """The mixture of the outputs given each query (70), with the queries in the lanes."""
+
+    h: Float[Array, "K lanes"]
+    white: Float[Array, "K I 1 lanes"]
+    lines: _Lines
 
 
 def as_columns(inputs: Any) -> tuple[int, ...]:
@@ -72,8 +72,8 @@ def _lines(mixture: Any, inputs: tuple[int, ...]) -> tuple[_Lines, Status]:
 
 def _conditional(lines: _Lines, t: Float[Array, "I lanes"]) -> Conditional:
     white = mm(lines.W, t[:, None] - lines.input_mean)
-    h, _ = normalize(lines.log_scale - 0.5 * (white**2).sum((1, 2)))
-    return Conditional(h, lines.output_mean + mm(lines.slope, white), lines.covs)
+    h, _ = normalize(lines.log_scale - 0.5 * mm(tr(white), white)[:, 0, 0])
+    return Conditional(h, white, lines)
 
 
 def regress(
@@ -109,16 +109,18 @@ def regress(
 
 def components(found: Conditional) -> tuple[Array, Array, Array]:
     """The weights, means and covariances of (70)."""
-    covs = jnp.broadcast_to(found.covs, (*found.covs.shape[:-1], found.h.shape[-1]))
-    return found.h.T, jnp.moveaxis(found.means[:, :, 0], -1, 0), jnp.moveaxis(covs, -1, 0)
+    h, white, lines = found
+    means = lines.output_mean + mm(lines.slope, white)
+    covs = jnp.broadcast_to(lines.covs, (*lines.covs.shape[:-1], h.shape[-1]))
+    return h.T, jnp.moveaxis(means[:, :, 0], -1, 0), jnp.moveaxis(covs, -1, 0)
 
 
 def single_gaussian(found: Conditional) -> Gaussian:
     """The mean (71) and the covariance (75), taken about that mean so that nothing cancels."""
-    h, means = found.h[:, None], found.means[:, :, 0]
-    K, outputs, _ = means.shape
-    mean = mm(tr(means), h)
-    gaps = means - tr(mean)
-    within = mm(tr(found.covs.reshape(K, outputs**2, -1)), h).reshape(outputs, outputs, -1)
-    cov = symmetric(within + mm(tr(h * gaps), gaps))
-    return Gaussian(mean[:, 0].T, jnp.moveaxis(cov, -1, 0))
+    h, white, lines = found
+    mean = jnp.einsum("koc,kc->oc", lines.output_mean[:, :, 0], h)
+    mean += jnp.einsum("koic,kic->oc", lines.slope, h[:, None] * white[:, :, 0])
+    gaps = (lines.output_mean - mean[:, None] + mm(lines.slope, white))[:, :, 0]
+    within = jnp.einsum("kc,kabc->cab", h, lines.covs)
+    between = jnp.einsum("kac,kbc->cab", h[:, None] * gaps, gaps)
+    return Gaussian(mean.T, within + (between + between.mT) / 2)

@@ -13,7 +13,7 @@ from jaxkf.core.status import Cause, Status, failure, failure_at, first_failure
 
 T = TypeVar("T")
 
-_CPU_CHUNK_BYTES = 2**20
+_CPU_CHUNK_BYTES = 2**18
 _ACCELERATOR_CHUNK_BYTES = 2**29
 
 # The least standard deviation of a component, as a share of its column's, by size of dtype.
