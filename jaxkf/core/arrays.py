@@ -44,6 +44,11 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
+def namespace(array: Any) -> Any:
+    """`jax.numpy` for a JAX array and `numpy` otherwise, for a constructor that keeps its kind."""
+    return jax.numpy if isinstance(array, jax.Array) else np
+
+
 def optional_array(value: Any, name: str) -> Any:
     """An array, or None."""
     return None if value is None else as_array(value, name)

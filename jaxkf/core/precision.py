@@ -32,7 +32,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     def pinned(args: Any, dtype: np.dtype, options: tuple[tuple[str, Any], ...]) -> Any:
         with jax.default_matmul_precision("highest"):
-            return function(*_cast(args, dtype), **dict(options))  # pyright: ignore[reportCallIssue]
+            return function(*cast(args, dtype), **dict(options))  # pyright: ignore[reportCallIssue]
 
     pinned.__name__ = function.__name__
     jitted = jax.jit(pinned, static_argnums=(1, 2))
@@ -82,13 +82,15 @@ class Exact:
     """Marks a pytree node whose leaves keep their dtypes when passed to a compiled function."""
 
 
-def _cast(tree: Any, dtype: np.dtype) -> Any:
-    def cast(leaf: Any) -> Any:
+def cast(tree: T, dtype: Any) -> T:
+    """Give every array of numbers one floating dtype."""
+
+    def convert(leaf: Any) -> Any:
         if isinstance(leaf, Exact) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return leaf
         return jnp.asarray(leaf, dtype)
 
-    return jax.tree.map(cast, tree, is_leaf=lambda node: isinstance(node, Exact))
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Exact))
 
 
 def _to_numpy(array: jax.Array) -> Any:

@@ -1,0 +1,40 @@
+"""Data for trying the library: public-domain series, and simulated demonstrations."""
+
+from importlib import resources
+
+import numpy as np
+
+from jaxkf.mixture.frames import Frames
+
+
+def _column(name: str) -> np.ndarray:
+    with (resources.files(__name__) / f"{name}.csv").open() as file:
+        return np.genfromtxt(file, delimiter=",", skip_header=1, usecols=1)
+
+
+def nile() -> np.ndarray:
+    """The Nile's yearly flow at Aswan from 1871 to 1970, in 1e8 m³ (Cobb, 1978)."""
+    return _column("nile")
+
+
+def simulated_reaches(
+    count: int = 5, steps: int = 100, seed: int = 0
+) -> tuple[list[np.ndarray], list[Frames]]:
+    """Simulated planar movements, (steps, 2) each, and the start and goal frames of each.
+
+    Each leaves its start along that frame's first axis, and enters its goal against the goal's.
+    """
+    rng = np.random.default_rng(seed)
+    phase = np.linspace(0, 1, steps)[:, None]
+    s = phase**2 * (3 - 2 * phase)
+    bezier = np.hstack([(1 - s) ** 3, 3 * s * (1 - s) ** 2, 3 * s**2 * (1 - s), s**3])
+    demonstrations, frames = [], []
+    for _ in range(count):
+        angles = np.pi / 2 + rng.uniform(-0.8, 0.8, 2)
+        A = np.array([[[np.cos(a), -np.sin(a)], [np.sin(a), np.cos(a)]] for a in angles])
+        b = np.array([[0, 0], [1, 0]]) + rng.uniform(-0.3, 0.3, (2, 2))
+        handles = b + 0.7 * A[:, :, 0] + 0.03 * rng.normal(size=(2, 2))
+        path = bezier @ np.array([b[0], *handles, b[1]])
+        demonstrations.append(path + 0.002 * rng.normal(size=path.shape))
+        frames.append(Frames(A, b))
+    return demonstrations, frames

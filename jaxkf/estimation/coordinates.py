@@ -1,0 +1,95 @@
+"""A tree of parameters as one vector for an optimizer."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, Float
+
+from jaxkf.estimation.parameters import Free, Parameter
+
+
+class _Static(paramax.AbstractUnwrappable):
+    """A leaf that is no number, such as a network's activation function."""
+
+    value: Any = eqx.field(static=True)
+
+    def unwrap(self) -> Any:
+        return self.value
+
+
+def _is_parameter(node: Any) -> bool:
+    return isinstance(node, Parameter)
+
+
+def as_parameters(tree: Any) -> Any:
+    """Make each plain number or array of a tree a free parameter."""
+
+    def wrap(leaf: Any) -> Any:
+        if isinstance(leaf, Parameter | paramax.NonTrainable):
+            return leaf
+        return (
+            Free(leaf)
+            if eqx.is_array_like(leaf) and np.result_type(leaf) != bool
+            else _Static(leaf)
+        )
+
+    return jax.tree.map(
+        wrap, tree, is_leaf=lambda a: isinstance(a, Parameter | paramax.NonTrainable)
+    )
+
+
+class Layout(NamedTuple):
+    """What an optimizer may know of each coordinate."""
+
+    groups: np.ndarray
+    """Coordinates of one group scale together as a standard deviation does; -1 for the others."""
+    reach: np.ndarray
+
+
+def _parameters(tree: Any) -> list[Parameter]:
+    return list(filter(_is_parameter, jax.tree.leaves(tree, is_leaf=_is_parameter)))
+
+
+def layout(tree: Any) -> Layout:
+    """The layout of a tree's coordinates."""
+    groups, reach, used = [], [], 0
+    for parameter in _parameters(tree):
+        movable, group = parameter.movable(), np.array(-1)
+        if parameter.log_scale is not None:
+            group = used + np.arange(parameter.log_scale.size).reshape(parameter.log_scale.shape)
+            used += group.size
+        groups += np.broadcast_to(group, movable.shape)[movable].tolist()
+        reach += [parameter.reach] * int(movable.sum())
+    if not groups:
+        raise ValueError("There is nothing to estimate: no parameter is free.")
+    groups = np.array(groups)
+    return Layout(
+        np.where(groups < 0, -1, np.unique(groups, return_inverse=True)[1]), np.array(reach)
+    )
+
+
+def flatten(tree: Any) -> Float[Array, " p"]:
+    """The coordinates that are estimated."""
+    return jnp.concatenate(
+        [a.coordinates().ravel()[a.movable().ravel()] for a in _parameters(tree)]
+    )
+
+
+def values_at(tree: Any, x: Float[Array, " p"]) -> Any:
+    """The tree with each parameter replaced by its value at the coordinates x."""
+    sizes = [int(parameter.movable().sum()) for parameter in _parameters(tree)]
+    parts = iter(jnp.split(x, np.cumsum(sizes)[:-1]))
+
+    def value(leaf: Any) -> Any:
+        if not _is_parameter(leaf):
+            return leaf
+        part, movable = next(parts), leaf.movable()
+        if not movable.all():
+            part = leaf.raw.ravel().at[np.flatnonzero(movable)].set(part)
+        return leaf.decode(part.reshape(movable.shape))
+
+    return paramax.unwrap(jax.tree.map(value, tree, is_leaf=_is_parameter))
