@@ -20,10 +20,8 @@ def main():
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
     jax.config.update("jax_enable_x64", True)
-    device = jax.devices()[0].device_kind
-    print(
-        f"jax {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} cores"
-    )
+    device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    print(f"jax {jax.__version__}, Python {platform.python_version()}, {device}")
     print("", HEADER, sep="\n")
     for name in options.suites or SUITES:
         for case in SUITES[name](slice(1, 3) if options.quick else slice(None)):

@@ -7,6 +7,13 @@ import pytest
 
 jax.config.update("jax_enable_x64", True)
 
+# Nearly all of the suite's time is compilation, which these halve. Set XLA_FLAGS to "" to test
+# the code that XLA generates by default.
+_FLAGS = ["--xla_backend_optimization_level=0"]
+if jax.__version_info__ < (0, 11):
+    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
+
 
 @pytest.fixture(scope="session")
 def recorded():

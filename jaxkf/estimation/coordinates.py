@@ -31,15 +31,16 @@ def as_parameters(tree: Any) -> Any:
     def wrap(leaf: Any) -> Any:
         if isinstance(leaf, Parameter | paramax.NonTrainable):
             return leaf
-        return (
-            Free(leaf)
-            if eqx.is_array_like(leaf) and np.result_type(leaf) != bool
-            else _Static(leaf)
-        )
+        return Free(leaf) if eqx.is_array_like(leaf) and type(leaf) is not bool else _Static(leaf)
 
     return jax.tree.map(
         wrap, tree, is_leaf=lambda a: isinstance(a, Parameter | paramax.NonTrainable)
     )
+
+
+def hide_static(tree: Any) -> Any:
+    """The tree with only arrays for leaves, as a compiled function must return it."""
+    return jax.tree.map(lambda leaf: leaf if eqx.is_array(leaf) else _Static(leaf), tree)
 
 
 class Layout(NamedTuple):

@@ -4,16 +4,15 @@ import warnings
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
+import paramax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkf.core.arrays import check_count, non_negative
 from jaxkf.core.precision import cast, compiled, transformed
 from jaxkf.core.status import ConvergenceWarning, Status, nan_unless, raise_failure
 from jaxkf.core.transforms import refuse_derivative
-from jaxkf.estimation.coordinates import flatten, layout, values_at
+from jaxkf.estimation.coordinates import flatten, hide_static, layout, values_at
 from jaxkf.estimation.search import Search, advance
 from jaxkf.estimation.spec import Spec, as_spec
 from jaxkf.kalman.likelihood import evaluate
@@ -25,12 +24,16 @@ class FitResult(eqx.Module):
     """A fitted model."""
 
     model: StateSpaceModel
-    params: Any
-    """The estimates, in the structure of `params`, or by name for `free`."""
+    _values: Any
     log_likelihood: Float[Array, ""]
     converged: Bool[Array, ""]
     iterations: Int[Array, ""]
     status: Status
+
+    @property
+    def params(self) -> Any:
+        """The estimates, in the structure of `params`, or by name for `free`."""
+        return paramax.unwrap(self._values)
 
 
 def fit(
@@ -69,7 +72,7 @@ def fit(
         as_spec(spec, free, params),
         z,
         None if tol is None else non_negative(tol, "tol"),
-        np.float64(check_count(max_iter, "max_iter")),
+        non_negative(check_count(max_iter, "max_iter"), "max_iter"),
         method=method,
         resolution=resolution,
     )
@@ -113,6 +116,11 @@ def _fit(
     values = values_at(tree, search.best.x)
     model = cast(spec.build(values, None), z.dtype)
     result = FitResult(
-        model, values, -search.best.f, search.converged, search.iterations, search.status
+        model,
+        hide_static(values),
+        -search.best.f,
+        search.converged,
+        search.iterations,
+        search.status,
     )
     return nan_unless(search.status.ok, result)

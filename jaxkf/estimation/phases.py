@@ -33,7 +33,7 @@ class Point(NamedTuple):
 
 
 class Sizing(NamedTuple):
-    """Finds each variance's order of magnitude, by the signs of the slopes alone (as Rprop does)."""
+    """Finds each variance's order of magnitude, by the signs of the slopes alone, like Rprop."""
 
     x: Float[Array, " p"]
     move: Float[Array, " p"]
@@ -79,24 +79,24 @@ class Probing(NamedTuple):
 
     scale: Float[Array, " p"]
     """0 for a coordinate that changes nothing."""
-    index: Int[Array, ""]
+    axis: Int[Array, ""]
     step: Float[Array, ""]
     trials: Int[Array, ""]
 
     @staticmethod
-    def begin(best: Point, scale: Array, layout: Layout, index: Any = 0) -> "Probing":
+    def begin(best: Point, scale: Array, layout: Layout, axis: Any = 0) -> "Probing":
         guess = jnp.where(scale > 0, 0.2 * scale, 0.03 * jnp.where(best.x == 0, 1, jnp.abs(best.x)))
         steps = jnp.minimum(guess, layout.reach.astype(guess.dtype)) * jnp.where(best.g > 0, -1, 1)
-        return Probing(scale, jnp.int32(index), steps[index], jnp.int32(0))
+        return Probing(scale, jnp.int32(axis), steps[axis], jnp.int32(0))
 
     def propose(self, best: Point) -> Array:
-        return best.x + jnp.where(np.arange(len(best.x)) == self.index, self.step, 0)
+        return best.x + jnp.where(np.arange(len(best.x)) == self.axis, self.step, 0)
 
     def learn(self, best: Point, trial: Point, layout: Layout) -> tuple[Point, "Probing", Array]:
-        here = np.arange(len(best.x)) == self.index
-        length, reach = jnp.abs(self.step), jnp.asarray(layout.reach, trial.f.dtype)[self.index]
-        bend = jnp.abs((trial.g - best.g)[self.index] * self.step)
-        rise = jnp.abs(trial.f - best.f - best.g[self.index] * self.step)
+        here = np.arange(len(best.x)) == self.axis
+        length, reach = jnp.abs(self.step), jnp.asarray(layout.reach, trial.f.dtype)[self.axis]
+        bend = jnp.abs((trial.g - best.g)[self.axis] * self.step)
+        rise = jnp.abs(trial.f - best.f - best.g[self.axis] * self.step)
         # A step across a narrow valley can end on a slope like the one it began on.
         bend = jnp.where(
             jnp.isfinite(trial.f), jnp.where(rise > 10, jnp.maximum(bend, rise), bend), 1e3
@@ -107,8 +107,8 @@ class Probing(NamedTuple):
         best = select(settled & (trial.f < best.f), trial, best)
         length = jnp.minimum(length * jnp.clip((0.05 / bend) ** 0.5, 1e-3, 1e3), reach)
         again = self._replace(step=jnp.sign(self.step) * length, trials=self.trials + 1)
-        after = select(settled, Probing.begin(best, scale, layout, self.index + 1), again)
-        return best, after, after.index == len(best.x)
+        after = select(settled, Probing.begin(best, scale, layout, self.axis + 1), again)
+        return best, after, after.axis == len(best.x)
 
 
 class Descent(NamedTuple):

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -104,7 +103,7 @@ def running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse
     columns = e.shape[-2]
     nothing = jnp.zeros((columns, columns, 1), e.dtype)
     if method == "sequential":
-        step = lambda known, e: (diffuse.absorb(known, tr(e)),) * 2  # noqa: E731
+        step = lambda known, e: (after := diffuse.absorb(known, tr(e)), after)  # noqa: E731
         known = scan(step, nothing, e)[1]
     else:
         known = lax.associative_scan(diffuse.absorb, diffuse.absorb(nothing, tr(e)))

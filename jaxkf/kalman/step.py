@@ -86,6 +86,7 @@ def measure_roots(S: Matrix, H: Matrix, R_root: Matrix, observed: Matrix) -> Tri
 @shortcut
 def _root_update(P: Covariance, H: Matrix, R: Covariance, observed: Matrix, fast: bool) -> Update:
     m = H.shape[-3]
+    assert P.root is not None and R.root is not None
     L, rest, steps = measure_roots(*lax.stop_gradient((P.root, H, R.root, observed)))
     deviations = diagonal(L[..., :m, :, :])
     V = steps[..., :m, :, :] / jnp.where(deviations > 0, deviations, jnp.inf)

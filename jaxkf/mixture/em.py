@@ -138,9 +138,7 @@ def _fit(
         step = last.model._step(samples, ridge)
         change = jnp.abs(step.log_likelihood - last.log_likelihood)
         rounding = 2 * eps(X) * jnp.abs(step.log_likelihood)
-        met = (
-            jnp.array(False) if tol is None else (i > 0) & (change <= tol * found.count + rounding)
-        )
+        met = jnp.array(False) if tol is None else (i > 0) & (change <= tol * found.mass + rounding)
         history = state.history.at[i].set(step.log_likelihood)
         return _State(i, last.model, last.collapsed, step, met, history)
 

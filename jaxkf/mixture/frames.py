@@ -102,7 +102,7 @@ def _to_local(frames: Frames, x: Array) -> tuple[Array, Status]:
     if x.ndim != 2 or x.shape[1] != D or steps not in ((), x.shape[:1]):
         hint = " If its first column is time, use frames.with_time()."
         raise ValueError(
-            f"x must have shape ({steps[0] if steps else 'N'}, {D}) for these frames; got {x.shape}."
+            f"x must have shape ({steps[0] if steps else 'N'}, {D}) here; got {x.shape}."
             + hint * (x.shape[1:] == (D + 1,))
         )
     whole = jnp.isfinite(x).all(-1, keepdims=True)

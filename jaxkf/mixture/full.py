@@ -94,7 +94,7 @@ class FullMixture(Mixture):
         X = as_array(X, "X")
         if X.ndim != 1 + len(cls._axes) or 0 in X.shape[1:]:
             raise ValueError(
-                f"X must have shape (N, {', '.join(cls._axes)}) for a {cls.__name__}; got {X.shape}."
+                f"X must have shape (N, {', '.join(cls._axes)}) for {cls.__name__}; got {X.shape}."
             )
         model, status = _initial(
             X,
@@ -139,7 +139,7 @@ class FullMixture(Mixture):
         variances = moments.cov.diagonal(axis1=-2, axis2=-1)
         least = jnp.maximum(default_reg(variances) * variances, ridge.floor)
         full_rank = (Factored.of(lax.stop_gradient(moments.cov)).pivots > least).all((1, 2))
-        collapsed = ~(full_rank & occupied(moments.count))
+        collapsed = ~(full_rank & occupied(moments.mass))
         singular = ~(factored.pivots > 0).all((1, 2))
         return Step(
             log_likelihood, self._with(*_maximize(moments, old, ridge)), collapsed, singular
@@ -154,10 +154,10 @@ def _expect(
     nothing = (jnp.zeros((), old.mean.dtype), Moments.empty(K, P, D, old.mean))
 
     def by_features() -> tuple[Array, Moments]:
-        return quadratic.expect(factored.log_scale(old.count), old.mean, factored.W, samples)
+        return quadratic.expect(factored.log_scale(old.mass), old.mean, factored.W, samples)
 
     def add(carry: tuple[Array, Moments], chunk: Chunk) -> tuple[Array, Moments]:
-        h, log_density = normalize(factored.logits(old.count, old.mean, chunk.x))
+        h, log_density = normalize(factored.logits(old.mass, old.mean, chunk.x))
         moments = merge(carry[1], weighted(h * chunk.weights, chunk.x))
         return carry[0] + log_density @ chunk.weights, moments
 
@@ -170,13 +170,13 @@ def _expect(
 
 def _maximize(moments: Moments, old: Moments, ridge: Ridge) -> Moments:
     """Eqs. 50 to 52. A component that has lost all its samples stays where it was."""
-    count, mean, cov = moments
+    mass, mean, cov = moments
     variances = ridge.apply(cov.diagonal(axis1=-2, axis2=-1))
     cov = jnp.where(np.eye(mean.shape[-1], dtype=bool), variances[..., None], (cov + cov.mT) / 2)
-    kept = occupied(count)[:, None, None]
-    total = count.sum()
+    kept = occupied(mass)[:, None, None]
+    total = mass.sum()
     return Moments(
-        count / jnp.where(total > 0, total, 1),
+        mass / jnp.where(total > 0, total, 1),
         jnp.where(kept, mean, old.mean),
         jnp.where(kept[..., None], cov, old.cov),
     )

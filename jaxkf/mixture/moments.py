@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 class Moments(NamedTuple):
     """For each component, Σ h, and the mean (51) and covariance (52) in each frame."""
 
-    count: Float[Array, " K"]
+    mass: Float[Array, " K"]
     mean: Float[Array, "K P D"]
     cov: Float[Array, "K P D D"]
 
@@ -32,14 +32,14 @@ def normalize(logits: Float[Array, "K c"]) -> tuple[Float[Array, "K c"], Float[A
     return terms * (1 / total), top + jnp.log(total)
 
 
-def occupied(count: Array) -> Array:
+def occupied(mass: Array) -> Array:
     """Whether a component has weight enough to divide by."""
-    return count > jnp.finfo(count.dtype).tiny ** 0.25
+    return mass > jnp.finfo(mass.dtype).tiny ** 0.25
 
 
-def reciprocal(count: Array) -> Array:
-    """1 / count, and 0 for an empty component."""
-    return 1 / jnp.where(occupied(count), count, jnp.inf)
+def reciprocal(mass: Array) -> Array:
+    """1 / mass, and 0 for an empty component."""
+    return 1 / jnp.where(occupied(mass), mass, jnp.inf)
 
 
 def outer(a: Array, b: Array) -> Array:
@@ -49,22 +49,22 @@ def outer(a: Array, b: Array) -> Array:
 
 def weighted(h: Float[Array, "K c"], x: Float[Array, "P D c"]) -> Moments:
     """The moments of a chunk, each about the component's own mean so that nothing cancels."""
-    count = h.sum(-1)
-    share = h * reciprocal(count)[:, None]
+    mass = h.sum(-1)
+    share = h * reciprocal(mass)[:, None]
     rough = jnp.einsum("kc,pdc->kpd", share, x)
     d = x - rough[..., None]
     shared = d * share[:, None, None]
     rest = shared.sum(-1)
-    return Moments(count, rough + rest, shared @ d.mT - outer(rest, rest))
+    return Moments(mass, rough + rest, shared @ d.mT - outer(rest, rest))
 
 
 def merge(a: Moments, b: Moments) -> Moments:
     """The moments of two sets of samples together (Chan, Golub and LeVeque)."""
-    count = a.count + b.count
-    p, q = (jnp.expand_dims(part.count * reciprocal(count), (1, 2)) for part in (a, b))
+    mass = a.mass + b.mass
+    p, q = (jnp.expand_dims(part.mass * reciprocal(mass), (1, 2)) for part in (a, b))
     gap = b.mean - a.mean
     # Stepping from the heavier side keeps its digits.
     mean = jnp.where(p > q, a.mean + q * gap, b.mean - p * gap)
     return Moments(
-        count, mean, p[..., None] * a.cov + q[..., None] * b.cov + outer(p * gap, q * gap)
+        mass, mean, p[..., None] * a.cov + q[..., None] * b.cov + outer(p * gap, q * gap)
     )

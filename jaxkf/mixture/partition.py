@@ -55,9 +55,9 @@ def by_distance(key: Array, samples: Samples, survey: Survey, K: int) -> Partiti
             return carry[0] + h.sum(-1), carry[1] + jnp.einsum("kc,pdc->kpd", h, chunk.x)
 
         zeros = (jnp.zeros(K, centres.dtype), jnp.zeros_like(centres))
-        count, sums = fold(add, zeros, samples, K * P * D)
-        count = count[:, None, None]
-        return jnp.where(occupied(count), sums * reciprocal(count), centres)
+        mass, sums = fold(add, zeros, samples, K * P * D)
+        mass = mass[:, None, None]
+        return jnp.where(occupied(mass), sums * reciprocal(mass), centres)
 
     centres = lax.fori_loop(0, _LLOYD_STEPS, lloyd, _spread_out(key, samples, K, distances))
     return lambda chunk: nearest(centres, lax.stop_gradient(chunk))

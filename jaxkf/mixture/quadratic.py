@@ -20,7 +20,7 @@ _MAGNIFICATION = {4: 1e4, 8: 1e6}
 def reliable(moments: Moments, precisions: Float[Array, "K P D"]) -> Bool[Array, ""]:
     """Whether features resolve these components, given the diagonals of their precisions."""
     squares = moments.mean**2 + moments.cov.diagonal(axis1=-2, axis2=-1)
-    magnification = jnp.where(moments.count > 0, (squares * precisions).sum((1, 2)), 0)
+    magnification = jnp.where(moments.mass > 0, (squares * precisions).sum((1, 2)), 0)
     return (magnification <= _MAGNIFICATION[squares.dtype.itemsize]).all()
 
 
@@ -49,7 +49,7 @@ def expect(
     log_likelihood, sums = fold(add, zeros, samples, theta.shape[1] + 2 * K)
     position = np.zeros((D + 1, D + 1), int)
     position[a, b] = position[b, a] = np.arange(len(a))
-    count = sums[:, -1]
-    raw = (sums * reciprocal(count)[:, None]).reshape(K, P, -1)[..., position]
+    mass = sums[:, -1]
+    raw = (sums * reciprocal(mass)[:, None]).reshape(K, P, -1)[..., position]
     mean = raw[..., :D, D]
-    return log_likelihood, Moments(count, mean, raw[..., :D, :D] - outer(mean, mean))
+    return log_likelihood, Moments(mass, mean, raw[..., :D, :D] - outer(mean, mean))

@@ -84,7 +84,7 @@ def regress(
     if t.shape[-1:] != (len(inputs),) or stack not in ((), queries):
         lead = ", ".join(map(str, stack)) or "..."
         raise ValueError(
-            f"t must have shape ({lead}, {len(inputs)}), with a column for each of inputs={inputs}; "
+            f"t must have shape ({lead}, {len(inputs)}), one column for each of inputs={inputs}; "
             f"got {t.shape}." + " For a vector of times, pass t[:, None]." * (t.ndim == 1)
         )
     mixture, mixture_status = mixture._checked(definite=False)

@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
 class Survey(NamedTuple):
     """What is known of the samples as a whole."""
 
-    count: Float[Array, ""]
+    mass: Float[Array, ""]
     variances: Float[Array, "P D"]
     """Of each column, and 1 for a constant one."""
     floor: Float[Array, "P D"]
@@ -76,7 +76,7 @@ def fold(step: Callable[[T, Chunk], T], carry: T, samples: Samples, width: int) 
 
 
 def map_rows(function: Callable[[Any], T], rows: Any, width: int) -> T:
-    """Apply a function by chunks. It takes its rows on the last axis and gives them on the first."""
+    """Apply, by chunks, a function that takes rows on the last axis and gives them on the first."""
     first = jax.tree.leaves(rows)[0]
     N, length = len(first), chunk_length(len(first), width, first)
 
@@ -103,14 +103,14 @@ def survey(X: Float[Array, "N P D"], weights: Array | None) -> tuple[Samples, Su
         raise ValueError(
             f"sample_weights must have shape {(N,)}, one for each row of X; got {weights.shape}."
         )
-    count = jnp.asarray(N, X.dtype) if weights is None else weights.sum()
-    unfit = ~(jnp.isfinite(count) & (count > 0)) | (weights is not None and (weights < 0).any())
+    mass = jnp.asarray(N, X.dtype) if weights is None else weights.sum()
+    unfit = ~(jnp.isfinite(mass) & (mass > 0)) | (weights is not None and (weights < 0).any())
     # Measured from one of its own values, a constant column is exactly zero.
     anchor = X[0 if weights is None else jnp.argmax(weights)]
     still = lax.stop_gradient(Samples(X, weights, jnp.where(jnp.isfinite(anchor), anchor, 0)))
 
     def add(carry: tuple[Array, Array, Array], chunk: Chunk) -> tuple[Array, Array, Array]:
-        share = chunk.weights / lax.stop_gradient(count)
+        share = chunk.weights / lax.stop_gradient(mass)
         bad = jnp.where(jnp.isfinite(chunk.x).all((0, 1)), N, chunk.rows).min()
         return carry[0] + chunk.x @ share, carry[1] + chunk.x**2 @ share, jnp.minimum(carry[2], bad)
 
@@ -125,5 +125,5 @@ def survey(X: Float[Array, "N P D"], weights: Array | None) -> tuple[Samples, Su
     constant = variances <= (eps(X) * centre) ** 2
     floor = jnp.where(constant, _CONSTANT_VARIANCE, _FLOOR[X.dtype.itemsize] ** 2 * variances)
     return Samples(X, weights, centre), Survey(
-        count, jnp.where(constant, 1, variances), floor, status
+        mass, jnp.where(constant, 1, variances), floor, status
     )

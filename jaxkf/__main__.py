@@ -1,0 +1,84 @@
+"""`python -m jaxkf`: fit the Nile series, and learn a movement from simulated demonstrations."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxkf as kf
+
+
+def fit_nile() -> tuple[np.ndarray, kf.FilterResult]:
+    """Fit a local level from starting values of 1."""
+    z = kf.datasets.nile()
+    start = kf.StateSpaceModel(A=1.0, H=1.0, Q=1.0, R=1.0, P0="diffuse")
+    result = kf.fit(start, z, free=("Q", "R"))
+    print("The Nile's yearly flow as a local level, from starting values of 1")
+    print(f"  {'variance':<14}{'estimate':>10}{'published':>12}  (Durbin and Koopman, 2012)")
+    print(f"  {'measurement':<14}{result.model.R:>10.1f}{15099:>12}")
+    print(f"  {'level':<14}{result.model.Q:>10.1f}{1469.1:>12}")
+    print(f"  log-likelihood {result.log_likelihood:.4f}, after {result.iterations} iterations\n")
+    return z, kf.kalman_filter(result.model, z)
+
+
+def learn_reach() -> tuple[list[np.ndarray], kf.Frames, kf.Gaussian]:
+    """Learn from all the demonstrations but the last, and reproduce that one from its frames."""
+    demos, frames = kf.datasets.simulated_reaches(count=11)
+    t = np.linspace(0, 1, len(demos[0]))[:, None]
+    seen = zip(demos[:-1], frames[:-1], strict=True)
+    X = np.concatenate([f.with_time().to_local(np.hstack([t, x])) for x, f in seen])
+    result = kf.em(kf.TPGMM.init(X, n_components=6, phase=X[:, 0, 0]), X)
+    path = kf.gmr(result.model.adapt(frames[-1].with_time()), t)
+
+    def error(guess: Any) -> float:
+        return np.sqrt(((guess - demos[-1]) ** 2).sum(-1).mean())
+
+    print(f"A reach learned from {len(demos) - 1} simulated demonstrations")
+    print(f"  EM converged in {result.iterations} iterations")
+    print(f"  RMS error between new frames: {error(path.mean):.3f}")
+    print(f"  RMS error of the demonstrations' average: {error(np.mean(demos[:-1], 0)):.3f}\n")
+    return demos, frames[-1], path
+
+
+def draw_nile(ax: Any, z: np.ndarray, level: kf.Gaussian) -> None:
+    years = 1871 + np.arange(len(z))
+    ax.plot(years, z, ".", color="0.4", label="measured")
+    ax.plot(years, level.mean, label="filtered level")
+    ax.fill_between(
+        years, *(end[:, 0] for end in level.interval()), alpha=0.2, label="95% interval"
+    )
+    ax.set(title="The Nile at Aswan", xlabel="year", ylabel="flow (1e8 m³)")
+
+
+def draw_reach(ax: Any, demos: list[np.ndarray], frames: kf.Frames, path: kf.Gaussian) -> None:
+    for i, demo in enumerate(demos[:-1]):
+        ax.plot(*demo.T, color="0.8", label="demonstrations" if i == 0 else None)
+    ax.plot(*demos[-1].T, "--", color="0.2", label="held out")
+    ax.plot(*path.mean.T, linewidth=2.5, label="reproduced")
+    ax.quiver(*frames.b.T, *frames.A[:, :, 0].T, color="C1", scale=10, zorder=3, label="new frames")
+    ax.set(title="A simulated reach between new frames", aspect="equal")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m jaxkf", description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(), help="the folder for the pictures")
+    folder = parser.parse_args().output
+    pictures = {"nile": (draw_nile, fit_nile()), "reach": (draw_reach, learn_reach())}
+    if importlib.util.find_spec("matplotlib") is None:
+        print("Install matplotlib to get a picture of each.")
+        return
+    from matplotlib.figure import Figure
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, (draw, drawn) in pictures.items():
+        figure = Figure(figsize=(7, 4.2), layout="constrained")
+        draw(figure.subplots(), *drawn)
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        figure.savefig(path := folder / f"jaxkf_{name}.png", dpi=120)
+        print(f"Saved {path}")
+
+
+if __name__ == "__main__":
+    main()

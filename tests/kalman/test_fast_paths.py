@@ -1,0 +1,103 @@
+"""Blocks, the steady state, checkpoints and batching against a plain, differentiated scan."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from dense import close, random_model
+
+import jaxkf as kf
+from jaxkf.kalman import gradient, problem
+
+
+def plain(model, z):
+    """The textbook recursion, with a missing entry as one of unit noise that measures nothing."""
+
+    def step(carry, z):
+        x, P = carry
+        x = model.A @ x + model.state_offset
+        P = model.A @ P @ model.A.T + model.W @ (model.Q + model.Q.T) @ model.W.T / 2
+        seen = jnp.isfinite(z)
+        R = model.U @ (model.R + model.R.T) @ model.U.T / 2
+        H = seen[:, None] * model.H
+        C = H @ P @ H.T + jnp.where(jnp.outer(seen, seen), R, jnp.eye(len(z)))
+        v = seen * (jnp.where(seen, z, 0) - model.measurement_offset) - H @ x
+        K = jnp.linalg.solve(C, H @ P).T
+        terms = (
+            v @ jnp.linalg.solve(C, v) + jnp.linalg.slogdet(C)[1] + seen.sum() * np.log(2 * np.pi)
+        )
+        P -= K @ C @ K.T
+        return (x + K @ v, (P + P.T) / 2), -0.5 * terms
+
+    return jax.lax.scan(step, (model.x0, (model.P0 + model.P0.T) / 2), z)[1].sum()
+
+
+def long_series(seed, T=1009):
+    model, z = random_model(seed, T=T, gaps=0)
+    z[400:420], z[700, 0] = np.nan, np.nan
+    return model, z
+
+
+def with_gradient(f):
+    return jax.jit(jax.value_and_grad(lambda *a: f(*a), (0, 1)))
+
+
+@pytest.mark.parametrize("history", ["kept", "computed again", "chosen by the gaps"])
+def test_value_and_gradient_through_blocks(history, monkeypatch):
+    if history != "kept":
+        monkeypatch.setattr(gradient, "_SMALL_HISTORY", 0)
+    if history == "computed again":
+        monkeypatch.setattr(gradient, "_LARGE_HISTORY", 0)
+    jax.clear_caches()
+    ours, theirs = with_gradient(kf.log_likelihood), with_gradient(plain)
+    for model, z in long_series(0), random_model(1, T=1009, gaps=0.1):
+        close(ours(model, z), theirs(model, z), 1e-9)
+
+
+def test_higher_derivatives_at_the_steady_state_and_inside_a_scan():
+    model, z = long_series(2)
+
+    def derivatives(likelihood):
+        def f(s):
+            step = lambda s, _: (s, likelihood(model.replace(A=s * model.A), z))  # noqa: E731
+            return jax.lax.scan(step, s, length=1)[1].sum()
+
+        return jax.jit(jax.jacfwd(jax.jacfwd(jax.grad(f))))(0.9)
+
+    close(derivatives(kf.log_likelihood), derivatives(plain))
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (None, 0), (0, None)], ids=["both", "series", "models"])
+def test_vmap(axes):
+    members = [long_series(seed, T=777) for seed in range(3)]
+    members[1][1][5] = np.nan
+    stacks = jax.tree.map(lambda *a: np.stack(a), *members)
+    given = [
+        stack if axis == 0 else one
+        for stack, one, axis in zip(stacks, members[0], axes, strict=True)
+    ]
+    close(*(jax.vmap(with_gradient(f), axes)(*given) for f in (kf.log_likelihood, plain)), 1e-9)
+
+
+@pytest.mark.parametrize("models", [1, 2])
+def test_gradient_of_nested_vmaps(models):
+    stack = jax.tree.map(lambda *a: np.stack(a), *(random_model(s)[0] for s in range(models)))
+    series = np.stack([random_model(s)[1] for s in range(3)])
+
+    def total(f):
+        table = jax.vmap(jax.vmap(f, (None, 0)), (0, None))
+        return with_gradient(lambda *a: jnp.sin(table(*a)).sum())(stack, series)
+
+    close(total(kf.log_likelihood), total(plain))
+
+
+def test_an_accelerators_choice_takes_every_model(monkeypatch):
+    """It tries the parallel scan, and falls back where exact measurements defeat that."""
+    monkeypatch.setattr(problem, "_LONG", 1)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
+    model, z = random_model(3, w=1, T=2, gaps=0)
+    ours, theirs = with_gradient(kf.log_likelihood), with_gradient(plain)
+    for model in model, model.replace(U=0 * model.U):  # noqa: B020
+        close(ours(model, z), theirs(model, z))
+    jax.clear_caches()
