@@ -29,7 +29,8 @@ def learn_reach() -> tuple[list[np.ndarray], kf.Frames, kf.Gaussian]:
     t = np.linspace(0, 1, len(demos[0]))[:, None]
     seen = zip(demos[:-1], frames[:-1], strict=True)
     X = np.concatenate([f.with_time().to_local(np.hstack([t, x])) for x, f in seen])
-    result = kf.em(kf.TPGMM.init(X, n_components=6, phase=X[:, 0, 0]), X)
+    # Few demonstrations overfit the correlations, which a large reg weakens.
+    result = kf.em(kf.TPGMM.init(X, n_components=6, phase=X[:, 0, 0]), X, reg=0.2)
     path = kf.gmr(result.model.adapt(frames[-1].with_time()), t)
 
     def error(guess: Any) -> float:

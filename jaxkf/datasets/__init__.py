@@ -32,7 +32,7 @@ def simulated_reaches(
     for _ in range(count):
         angles = np.pi / 2 + rng.uniform(-0.8, 0.8, 2)
         A = np.array([[[np.cos(a), -np.sin(a)], [np.sin(a), np.cos(a)]] for a in angles])
-        b = np.array([[0, 0], [2, 0]]) + rng.uniform(-0.3, 0.3, (2, 2))
+        b = np.array([[0, 0], [1, 0]]) + rng.uniform(-0.3, 0.3, (2, 2))
         handles = b + 0.7 * A[:, :, 0] + 0.03 * rng.normal(size=(2, 2))
         path = bezier @ np.array([b[0], *handles, b[1]])
         demonstrations.append(path + 0.002 * rng.normal(size=path.shape))
