@@ -1,6 +1,7 @@
 """One series of 10,000 steps in float64. Times are for one step."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from bench.timing import Case
 
 T = 10_000
 SHAPES = [(1, 1), (4, 2), (13, 1), (2, 1), (3, 5), (6, 3), (9, 4), (17, 3), (24, 6), (32, 8)]
+FEW_SHAPES = [(1, 1), (4, 2), (13, 1), (7, 3), (19, 4), (32, 8)]
 
 
 def problem(n, m, steps=T, gaps=0.0):
@@ -101,4 +103,145 @@ def steady(chosen):
         yield gradient_case("likelihood and gradient, no gaps", n, m, 10)
 
 
-SUITES = [gaps, steady]
+def varying_case(n, m):
+    """Every matrix has a time axis. Of the peers, only dynamax takes that."""
+    arrays, z = problem(n, m)
+    arrays = tuple(jnp.tile(a, (T, 1, 1)) for a in arrays)
+
+    def dynamax_likelihood(arrays, z):
+        from dynamax.linear_gaussian_ssm import lgssm_filter
+        from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
+
+        A, H, Q, R = arrays
+        # Its row t leads out of step t.
+        later = (jnp.roll(a, -1, axis=0) for a in (A, Q))
+        model = make_lgssm_params(jnp.zeros(n), A[0] @ A[0].T + Q[0], *later, H, R, *fixed)
+        return lgssm_filter(model, z).marginal_loglik
+
+    fixed = jnp.zeros(n), jnp.zeros((n, 0)), jnp.zeros(m), jnp.zeros((m, 0))
+    ours = functools.partial(with_gradient(our_likelihood), arrays, z)
+    peers = {"dynamax": lambda: functools.partial(with_gradient(dynamax_likelihood), arrays, z)}
+    return Case("likelihood and gradient, time-varying", f"n={n} m={m}", ours, peers, 2, T)
+
+
+def varying(chosen):
+    for n, m in FEW_SHAPES[chosen]:
+        yield varying_case(n, m)
+
+
+def statsmodels_run(arrays, z, smooth):
+    from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
+
+    A, H, Q, R = map(np.asarray, arrays)
+    peer = KalmanSmoother(k_endog=len(H), k_states=len(A))
+    peer.bind(np.array(z))
+    peer["transition"], peer["design"], peer["state_cov"], peer["obs_cov"] = A, H, Q, R
+    peer["selection"] = np.eye(len(A))
+    peer.initialize_known(np.zeros(len(A)), A @ A.T + Q)
+    peer.set_smoother_output(
+        0, smoother_state=True, smoother_state_cov=True, smoother_state_autocov=True
+    )
+
+    def run():
+        found, kind = (peer.smooth(), "smoothed") if smooth else (peer.filter(), "filtered")
+        return getattr(found, f"{kind}_state").T, getattr(found, f"{kind}_state_cov").T
+
+    return run
+
+
+def moments_case(n, m, smooth):
+    """Each library returns all that its call returns; the means and covariances are compared."""
+    arrays, z = problem(n, m)
+    model, function = our_model(*arrays), kf.kalman_smoother if smooth else kf.kalman_filter
+
+    def ours():
+        found = function(model, z)
+        return found.mean, found.cov
+
+    def dynamax():
+        from dynamax.linear_gaussian_ssm import lgssm_filter, lgssm_smoother
+
+        run, given = jax.jit(lgssm_smoother if smooth else lgssm_filter), dynamax_model(*arrays)
+        kind = "smoothed" if smooth else "filtered"
+        return lambda: operator.attrgetter(f"{kind}_means", f"{kind}_covariances")(run(given, z))
+
+    def kalman_py():
+        from kalman_py import KalmanFilter
+
+        peer = KalmanFilter(*map(np.asarray, arrays), np.zeros(n), np.eye(n))
+
+        def run():
+            found = peer.filter(z, backend="jax")
+            return operator.attrgetter("means", "covs")(peer.smooth(found) if smooth else found)
+
+        return run
+
+    peers = {
+        "dynamax": dynamax,
+        "kalman_py": kalman_py,
+        "statsmodels": lambda: statsmodels_run(arrays, z, smooth),
+    }
+    return Case("smoother" if smooth else "filter", f"n={n} m={m}", ours, peers, 2, T)
+
+
+def filters(chosen):
+    for n, m in FEW_SHAPES[chosen]:
+        yield moments_case(n, m, smooth=False)
+
+
+def smoothers(chosen):
+    for n, m in FEW_SHAPES[chosen]:
+        yield moments_case(n, m, smooth=True)
+
+
+def online_cases(n, m, steps=1000):
+    arrays, z = problem(n, m, steps)
+    model, z = our_model(*arrays), np.asarray(z)
+
+    def loop(step, state):
+        for row in z:
+            state = step(state, row)
+        return state.mean
+
+    def filterpy():
+        from filterpy.kalman import KalmanFilter
+
+        def run():
+            peer = KalmanFilter(n, m)
+            peer.F, peer.H, peer.Q, peer.R = map(np.asarray, arrays)
+            for row in z:
+                peer.predict()
+                peer.update(row)
+            return peer.x
+
+        return run
+
+    def bare(state, row):
+        return kf.update(model, kf.predict(model, state), row)
+
+    for name, step in {"jitted": jax.jit(bare), "bare": bare}.items():
+        ours = functools.partial(loop, step, kf.initial_state(model))
+        yield Case(
+            f"online step, {name}", f"n={n} m={m}", ours, {"filterpy": filterpy}, units=steps
+        )
+
+
+def online(chosen):
+    for n, m in FEW_SHAPES[chosen][:3]:
+        yield from online_cases(n, m)
+
+
+def length(chosen):
+    """Time, and the working memory that XLA reserves, should grow no faster than T."""
+    for n, m, steps in [(4, 2, 10**4), (4, 2, 10**5), (4, 2, 10**6), (97, 1, 35_000)][chosen]:
+        given, run = problem(n, m, steps, gaps=0.05), with_gradient(our_likelihood)
+        case = Case(
+            "likelihood and gradient, gaps", "", functools.partial(run, *given), {}, units=steps
+        )
+        memory = run.lower(*given).compile().memory_analysis().temp_size_in_bytes
+        jax.clear_caches()
+        case.shape = f"n={n} m={m} T={steps:,}; {memory / 1e6:.0f} MB"
+        yield case
+
+
+SUITES = [gaps, steady, varying, filters, smoothers, online, length]

@@ -44,6 +44,8 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         dtype, static = _working_dtype(floating), tuple(options.items())
         if any(isinstance(leaf, jax.Array) for leaf in floating) or transformed():
             return jitted(args, jax.dtypes.canonicalize_dtype(dtype), static)
+        # JAX remembers an array object as float32 once a trace has read it so. A view is new.
+        args = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, args)  # pyright: ignore[reportAssignmentType]
         with _allow(dtype):
             return jax.tree.map(_to_numpy, jitted(args, dtype, static))
 

@@ -87,12 +87,12 @@ _MESSAGES = {
         'problem is too stiff. Use method="sequential".'
     ),
     Cause.DIFFUSE: (
-        "A diffuse state has no distribution to draw from until something pins it down. Give "
-        "simulate a start=, or sample_posterior more data."
+        "The data leave a diffuse state unknown{at}, so it has no distribution to draw from. "
+        "Give it a proper prior, or more data."
     ),
     Cause.OUT_OF_RANGE: (
-        "The model's time-varying arrays have no row{at}. Call predict before each update, or "
-        "pass this step's matrices as keywords."
+        "The model's time-varying arrays have no row{at}. Make them longer, or pass this step's "
+        "arrays as keywords."
     ),
 }
 

@@ -4,7 +4,7 @@ The objective is a negative log-likelihood, so a change of 1/2 means one standar
 the units of the parameters. An invalid point has the value NaN.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxkf.core.transforms import select
 from jaxkf.estimation.coordinates import Layout
 
-T = TypeVar("T")
-
 _LBFGS = optax.scale_by_lbfgs(memory_size=12)
-
-
-def select(condition: Array, chosen: T, otherwise: T) -> T:
-    """`jnp.where` for trees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
 class Point(NamedTuple):

@@ -18,8 +18,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxkf.core.precision import Exact, eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.core.transforms import select
 from jaxkf.estimation.coordinates import Layout
-from jaxkf.estimation.phases import Descent, Point, Probing, Sizing, select
+from jaxkf.estimation.phases import Descent, Point, Probing, Sizing
 
 Objective = Callable[[Array], tuple[Array, Status]]
 

@@ -37,9 +37,13 @@ def as_rows(e: Matrix) -> Matrix:
     return tr(e.reshape(-1, *e.shape[-2:]))
 
 
-def absorb(information: Matrix, more: Matrix) -> Matrix:
-    """A square matrix that stands for the rows of both arguments side by side."""
-    return triangularize(join([information, more]), more.shape[-3], _negligible(more)).L
+def absorb(information: Matrix, more: Matrix) -> tuple[Matrix, Matrix]:
+    """Both sets of rows as one of d columns, and the sum of squares that δ cannot explain."""
+    d = more.shape[-3] - 1
+    if d == 0:
+        return information, squares(more)
+    L, rest, _ = triangularize(join([information, more]), d, _negligible(more))
+    return L, squares(rest[..., d:, :, :])
 
 
 def solve(rows: Matrix) -> Solution:

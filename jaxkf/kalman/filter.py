@@ -16,7 +16,7 @@ from jaxkf.kalman.forward import Gains, Means, cut, forward
 from jaxkf.kalman.gradient import Evidence, evidence
 from jaxkf.kalman.likelihood import status_of
 from jaxkf.kalman.model import StateSpaceModel
-from jaxkf.kalman.problem import Method, Problem, Steps, as_series, choose, prepare
+from jaxkf.kalman.problem import Method, Steps, as_series, choose, prepare
 from jaxkf.kalman.recurrences import scan, shift
 from jaxkf.kalman.start import Moments, in_last_column
 
@@ -89,24 +89,29 @@ def run(steps: Steps, start: Moments, *, method: str, fast: bool) -> Passed:
 
 
 def measured(
-    problem: Problem, x: Matrix, C: Matrix, solution: diffuse.Solution, offset: Matrix
+    H: Matrix,
+    x: Matrix,
+    offset: Matrix,
+    C: Matrix,
+    solution: diffuse.Solution,
+    scale: Matrix | None,
+    units: Matrix | None,
 ) -> Gaussian:
     """The distribution of H x + offset + noise, whose covariance given δ is C."""
-    H = problem.measurement.matrix
-    scale = None if problem.scale is None else mm(jnp.abs(H), problem.scale)
     mean = mm(H, x) + in_last_column(offset, x.shape[-2])
-    return diffuse.marginal(mean, C, solution, scale, problem.units)
+    return diffuse.marginal(
+        mean, C, solution, None if scale is None else mm(jnp.abs(H), scale), units
+    )
 
 
 def running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse.Solution]:
     """What is known of δ before each measurement, and after it."""
-    columns = e.shape[-2]
-    nothing = jnp.zeros((columns, columns, 1), e.dtype)
+    nothing = jnp.zeros((e.shape[-2], e.shape[-2] - 1, 1), e.dtype)
+    absorb = lambda known, more: diffuse.absorb(known, more)[0]  # noqa: E731
     if method == "sequential":
-        step = lambda known, e: (after := diffuse.absorb(known, tr(e)), after)  # noqa: E731
-        known = scan(step, nothing, e)[1]
+        known = scan(lambda known, e: (after := absorb(known, tr(e)), after), nothing, e)[1]
     else:
-        known = lax.associative_scan(diffuse.absorb, diffuse.absorb(nothing, tr(e)))
+        known = lax.associative_scan(absorb, absorb(nothing, tr(e)))
     after = diffuse.solve(known)
     return diffuse.Solution(*map(shift, after, diffuse.solve(nothing))), after
 
@@ -123,7 +128,7 @@ def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: flo
     sizes = problem.scale, problem.units
     filtered = diffuse.marginal(x, passed.filtered, after, *sizes)
     predicted = diffuse.marginal(x_predicted, passed.predicted, before, *sizes)
-    miss = measured(problem, x_predicted, passed.C, before, -problem.steps.y)
+    miss = measured(problem.steps.H, x_predicted, -problem.steps.y, passed.C, before, *sizes)
     innovation = jnp.where(problem.steps.observed[..., 0, 0] > 0, -miss.mean, jnp.nan)
     status = status_of(problem, passed.evidence, resolution)
     result = FilterResult(

@@ -146,7 +146,7 @@ def _as_mask(mask: Any, name: str) -> Mask:
 
 def rank(name: str) -> int:
     """The number of axes that an array of the model has when it is constant."""
-    return 1 if name in ("x0", "state_offset", "measurement_offset") else 2
+    return 1 if name in ("x0", "state_offset", "measurement_offset", "start") else 2
 
 
 def full_shape(value: Any, name: str) -> tuple[int, ...]:

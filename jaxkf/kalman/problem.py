@@ -14,8 +14,9 @@ from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of
 from jaxkf.kalman.start import (
     Moments,
-    first_predicted,
+    advance,
     first_row,
+    make_diffuse,
     natural_scale,
     proper_prior,
 )
@@ -100,6 +101,11 @@ def scales(
     return scale, scale[np.flatnonzero(diffuse)]
 
 
+def leading_out(transition: Affine) -> Affine:
+    """The transition out of each step. The last leads nowhere, so the first may wrap round."""
+    return jax.tree.map(lambda a: jnp.roll(a, -1, axis=0) if varies(a) else a, transition)
+
+
 def prepare(model: StateSpaceModel, z: Array, roots: bool = False) -> Problem:
     """Check a model and a series, and lay them out. float32 always carries roots."""
     m = check_steps(model, len(z) if z.ndim else 0, f"z of shape {z.shape}").m
@@ -110,9 +116,10 @@ def prepare(model: StateSpaceModel, z: Array, roots: bool = False) -> Problem:
     first = first_row(transition)
     proper, prior_status = proper_prior(model, first)
     scale, units = scales(model, transition, measurement)
-    start = first_predicted(proper, first, prior_of(model), scale)
-    # The last row leads nowhere, so it does not matter that the first one wraps round to it.
-    A, c, Q = jax.tree.map(lambda a: jnp.roll(a, -1, axis=0) if varies(a) else a, transition)
+    prior = prior_of(model)
+    start = advance(proper, first) if prior.at == "before" else proper
+    start = make_diffuse(start, prior.masks(len(start.x))[0], scale)
+    A, c, Q = leading_out(transition)
     H, d, R = measurement
     steps = Steps(A, c, Q, H, R, observed * (z - d), observed)
     status = first_failure(transition_status, measurement_status, prior_status, z_status)

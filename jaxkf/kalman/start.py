@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, square_root, tr
 from jaxkf.core.status import Cause, Status, failure, first_failure
-from jaxkf.kalman.model import Diagonal, Prior, StateSpaceModel, prior_of
+from jaxkf.kalman.model import Diagonal, StateSpaceModel, prior_of
 from jaxkf.kalman.stationary import stationary
 from jaxkf.kalman.step import Covariance, predict
 from jaxkf.kalman.system import Affine, checked, checked_covariance, varies
@@ -84,22 +84,17 @@ def advance(moments: Moments, transition: Affine) -> Moments:
     return Moments(x, predict(moments.P, A, Q))
 
 
-def first_predicted(proper: Moments, first: Affine, prior: Prior, scale: Matrix | None) -> Moments:
-    """The state at the first measurement, with its diffuse columns."""
-    return make_diffuse(advance(proper, first) if prior.at == "before" else proper, prior, scale)
-
-
-def make_diffuse(moments: Moments, prior: Prior, scale: Matrix | None) -> Moments:
+def make_diffuse(moments: Moments, mask: np.ndarray, scale: Matrix | None) -> Moments:
     """Add the unknown starting values to a proper distribution.
 
     A flat prior is the same with any finite variance added. Adding one of natural size keeps
     the innovation covariance regular under exact measurements.
     """
-    if scale is None:
+    if scale is None or not mask.any():
         return moments
     x, P = moments
     identity = eye(x.shape[0], x)
-    columns = identity[:, np.flatnonzero(prior.masks(x.shape[0])[0])]
+    columns = identity[:, np.flatnonzero(mask)]
     root = scale * columns
     return Moments(join([columns, x]), predict(P, identity, Covariance(mm(root, tr(root)), root)))
 

@@ -1,0 +1,66 @@
+"""Forecasts: the filter, run on into steps where nothing is measured."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxkf.core.arrays import check_count
+from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.precision import compiled
+from jaxkf.core.status import Status, nan_unless, raise_failure
+from jaxkf.kalman import diffuse
+from jaxkf.kalman.filter import States, measured, run
+from jaxkf.kalman.likelihood import status_of
+from jaxkf.kalman.model import StateSpaceModel, check_steps, sizes
+from jaxkf.kalman.problem import Method, as_series, choose, prepare, series_shape
+from jaxkf.kalman.system import varies
+
+
+class Forecast(Gaussian):
+    """Future measurements: `mean` (steps, m) and `cov` (steps, m, m), noise included."""
+
+    state: States
+    """The future states."""
+    status: Status
+
+
+def forecast(
+    model: StateSpaceModel, z: Any, steps: int, *, method: Method = "auto", throw: bool = True
+) -> Forecast:
+    """Predict the `steps` measurements after z. Time-varying arrays need T + steps rows.
+
+    The other arguments are those of `log_likelihood`.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=0.5, H=1, Q=1, R=0, P0="stationary")
+    >>> found = kf.forecast(model, [8.0], 2)
+    >>> found.mean.ravel(), found.cov.ravel()
+    (array([4., 2.]), array([1.  , 1.25]))
+    """
+    z, resolution = as_series(z)
+    steps = check_count(steps, "steps")
+    result = _forecast(model, z, steps=steps, method=method, resolution=resolution)
+    raise_failure(result.status, throw)
+    return result
+
+
+@compiled
+def _forecast(
+    model: StateSpaceModel, z: Array, *, steps: int, method: Method, resolution: float
+) -> Forecast:
+    T, m = series_shape(z, sizes(model).m)
+    check_steps(model, T + steps, f"{T} measured and {steps} future steps")
+    problem = prepare(
+        model, jnp.pad(z.reshape(T, m), ((0, steps), (0, 0)), constant_values=jnp.nan)
+    )
+    passed = run(problem.steps, problem.start, method=choose(method, T + steps))
+    status = status_of(problem, passed.evidence, resolution)
+    future = problem.measurement, passed.means.predicted, passed.predicted, passed.C
+    (H, offset, _), x, P, C = jax.tree.map(lambda a: a[T:] if varies(a) else a, future)
+    known = passed.solution, problem.scale, problem.units
+    state, found = diffuse.marginal(x, P, *known), measured(H, x, offset, C, *known)
+    return nan_unless(
+        status.ok, Forecast(found.mean, found.cov, States(state.mean, state.cov), status)
+    )

@@ -1,0 +1,134 @@
+"""Each state given the whole series."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxkf.core.linalg import Matrix, diagonal, mm, tr
+from jaxkf.core.precision import compiled, eps
+from jaxkf.core.shortcut import shortcut
+from jaxkf.core.status import Status, nan_unless, raise_failure
+from jaxkf.core.transforms import repair
+from jaxkf.kalman import blocks, diffuse
+from jaxkf.kalman.backward import backward, curvatures, scores
+from jaxkf.kalman.filter import States
+from jaxkf.kalman.forward import Factors, Gains, cut, forward
+from jaxkf.kalman.gradient import Evidence, evidence
+from jaxkf.kalman.likelihood import status_of
+from jaxkf.kalman.model import StateSpaceModel
+from jaxkf.kalman.problem import Method, Steps, as_series, choose, prepare
+from jaxkf.kalman.root_smoother import smooth_by_roots
+from jaxkf.kalman.start import Moments
+from jaxkf.kalman.step import Covariance
+
+
+class SmootherResult(States):
+    """Each state given all the measurements: `mean` (T, n) and `cov` (T, n, n)."""
+
+    cross_cov: Float[Array, "T-1 n n"]
+    """Row t is Cov(x[t+1], x[t])."""
+    log_likelihood: Float[Array, ""]
+    status: Status
+
+
+def kalman_smoother(
+    model: StateSpaceModel, z: Any, *, method: Method = "auto", throw: bool = True
+) -> SmootherResult:
+    """Estimate each state from all the measurements.
+
+    The arguments are those of `log_likelihood`.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=0, P0="diffuse")
+    >>> kf.kalman_smoother(model, [1.0, None, 4.0]).mean.ravel().round(3)
+    array([1. , 2.5, 4. ])
+    """
+    z, resolution = as_series(z)
+    result = _compiled(model, z, method=method, resolution=resolution)
+    raise_failure(result.status, throw)
+    return result
+
+
+class _Smoothed(NamedTuple):
+    """Both passes, given the unknown starting values."""
+
+    evidence: Evidence
+    solution: diffuse.Solution
+    filtered: Matrix
+    e: Matrix
+    moments: tuple[Matrix, Matrix, Matrix]
+    """The means, the covariances and the lag-one covariances."""
+    cancelled: Matrix
+    """1 if the covariances lost too many digits."""
+
+
+@shortcut
+def _both_passes(steps: Steps, start: Moments, *, method: str, fast: bool) -> _Smoothed:
+    cut_steps, T = cut(steps, method, fast), len(steps.y)
+
+    def of_gains(table: Gains) -> Any:
+        return table.health, (*table.factors[:2], table.filtered, diagonal(table.predicted.cov))
+
+    passed = forward(cut_steps, start, method, of_gains, lambda found: (found.filtered, found.e))
+    (health, kept), (x, e) = passed.outputs
+
+    def covariance_half(N: Covariance, block: Any) -> tuple[Covariance, Any]:
+        now, ((K, V, P, predicted), _, _) = block
+        factors = Factors.of(now, K, V)
+        first, each = curvatures(N, now.H, factors, method)
+        lag = mm(now.A, P)
+        pull = mm(each, lag)
+        cov = P - mm(tr(lag), pull)
+        cross = mm(now.A, cov) - mm(now.Q.cov, pull)
+        return first, (factors, lag, cov, cross, _cancelled(lag, each, cov, predicted))
+
+    def mean_half(r: Matrix, block: Any, table: Any) -> tuple[Matrix, Any]:
+        (now, (_, x, e)), (factors, lag, *covariances) = block, table
+        first, each = scores(r, now.H, factors, e, method)
+        return first, (x + tr(mm(tr(each), lag)), *covariances)
+
+    back = backward(covariance_half, mean_half, cut_steps, start, (kept, x, e), passed.reused)
+    *moments, cancelled = back.outputs
+    found = blocks.merge((x, e, tuple(moments)), T)
+    return _Smoothed(*evidence(health, e, steps.observed), *found, cancelled.max(0))
+
+
+def _cancelled(lag: Matrix, N: Matrix, cov: Matrix, predicted: Matrix) -> Matrix:
+    lag, N, cov, predicted = lax.stop_gradient((lag, N, cov, predicted))
+    error = eps(N) * tr(mm(tr(jnp.sqrt(jnp.abs(diagonal(N)))), jnp.abs(lag))) ** 2
+    allowed = eps(N) ** 0.6 * (jnp.abs(diagonal(cov)) + eps(N) * predicted)
+    return (error > allowed).any((0, 1), keepdims=True)[0].astype(N.dtype)
+
+
+def smooth(
+    model: StateSpaceModel, z: Array, *, method: Method, resolution: float
+) -> SmootherResult:
+    """The smoother, for arrays that are already in one dtype."""
+    problem = prepare(model, z)
+    found = _both_passes(problem.steps, problem.start, method=choose(method, len(z)))
+
+    def by_roots(model: StateSpaceModel, z: Array, filtered: Matrix, e: Matrix) -> Any:
+        rooted = prepare(model, z, roots=True)
+        return smooth_by_roots(rooted.steps, rooted.start.P.root, filtered, e)
+
+    x, P, cross = repair(
+        found.moments, found.cancelled.any(), by_roots, model, z, found.filtered, found.e
+    )
+    states = diffuse.marginal(x, P, found.solution, problem.scale, problem.units)
+    cross = cross[:-1]
+    if problem.scale is not None:
+        mixed = diffuse.mixed(x, found.solution)
+        flat = jnp.isinf(states.cov.diagonal(axis1=1, axis2=2))[..., None, None]
+        cross = jnp.where(
+            flat[1:] | tr(flat[:-1]), 0, cross + diffuse.spread(mixed[1:], mixed[:-1])
+        )
+    status = status_of(problem, found.evidence, resolution)
+    value = found.evidence.log_likelihood.reshape(())
+    return nan_unless(
+        status.ok, SmootherResult(states.mean, states.cov, cross[..., 0], value, status)
+    )
+
+
+_compiled = compiled(smooth)
