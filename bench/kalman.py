@@ -35,8 +35,10 @@ def our_model(A, H, Q, R):
 def dynamax_model(A, H, Q, R):
     from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
 
-    # Its prior is on the first measured step.
-    return make_lgssm_params(jnp.zeros(len(A)), A @ A.T + Q, A, Q, H, R)
+    # Its prior is on the first measured step, and it wants zero inputs spelled out.
+    (m, n), (A0, Q0) = H.shape[-2:], (A[0], Q[0]) if A.ndim > 2 else (A, Q)
+    inputs = jnp.zeros(n), jnp.zeros((n, 0)), jnp.zeros(m), jnp.zeros((m, 0))
+    return make_lgssm_params(jnp.zeros(n), A0 @ A0.T + Q0, A, Q, H, R, *inputs)
 
 
 def dynamax_filter(arrays, z):
@@ -108,19 +110,8 @@ def varying_case(n, m):
     arrays, z = problem(n, m)
     arrays = tuple(jnp.tile(a, (T, 1, 1)) for a in arrays)
 
-    def dynamax_likelihood(arrays, z):
-        from dynamax.linear_gaussian_ssm import lgssm_filter
-        from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
-
-        A, H, Q, R = arrays
-        # Its row t leads out of step t.
-        later = (jnp.roll(a, -1, axis=0) for a in (A, Q))
-        model = make_lgssm_params(jnp.zeros(n), A[0] @ A[0].T + Q[0], *later, H, R, *fixed)
-        return lgssm_filter(model, z).marginal_loglik
-
-    fixed = jnp.zeros(n), jnp.zeros((n, 0)), jnp.zeros(m), jnp.zeros((m, 0))
     ours = functools.partial(with_gradient(our_likelihood), arrays, z)
-    peers = {"dynamax": lambda: functools.partial(with_gradient(dynamax_likelihood), arrays, z)}
+    peers = {"dynamax": lambda: functools.partial(with_gradient(LIKELIHOODS["dynamax"]), arrays, z)}
     return Case("likelihood and gradient, time-varying", f"n={n} m={m}", ours, peers, 2, T)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxkf.core.gaussian import LOG_2PI, Gaussian
-from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, squares, symmetric, tr, triangularize
+from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, squares, tr, triangularize
 from jaxkf.core.precision import eps
 
 
@@ -98,7 +98,6 @@ def marginal(
 
     A row that is still diffuse has infinite variance, and zero covariance with the others.
     """
-    P = symmetric(P)
     if scale is not None and units is not None:
         diffuse = unseen(x, solution, scale, units)
         x = mixed(x, solution)

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.linalg import Matrix, mm, tr
+from jaxkf.core.linalg import Matrix, mm, symmetric, tr
 from jaxkf.core.precision import compiled
 from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Status, nan_unless, raise_failure
@@ -70,9 +70,9 @@ class Passed(NamedTuple):
     means: Means
     predicted: Matrix
     filtered: Matrix
+    C: Matrix
     K: Matrix
     V: Matrix
-    C: Matrix
 
 
 @shortcut
@@ -80,7 +80,8 @@ def run(steps: Steps, start: Moments, *, method: str, fast: bool) -> Passed:
     """Filter, keeping every moment."""
 
     def of_gains(table: Gains) -> Any:
-        return table.health, table.predicted.cov, table.filtered, *table.factors[:2], table.C
+        covariances = map(symmetric, (table.predicted.cov, table.filtered, table.C))
+        return table.health, *covariances, *table.factors[:2]
 
     passed = forward(cut(steps, method, fast), start, method, of_gains, lambda found: found)
     (health, *tables), found = passed.outputs

@@ -4,13 +4,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.linalg import eye, mm, tr
-from jaxkf.core.precision import compiled
-from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
+from jaxkf.core.linalg import eye, mm, symmetric, tr
+from jaxkf.core.precision import compiled, transformed
+from jaxkf.core.status import (
+    Cause,
+    NumericalError,
+    Status,
+    failure,
+    first_failure,
+    nan_unless,
+    raise_failure,
+)
 from jaxkf.core.transforms import select
 from jaxkf.kalman import diffuse, step
 from jaxkf.kalman.filter import measured
@@ -53,9 +62,7 @@ def initial_state(model: StateSpaceModel, *, throw: bool = True) -> OnlineState:
     >>> kf.update(model, kf.predict(model, state), 3.0).mean.round(4)
     array([2.8333])
     """
-    state = _initial_state(model)
-    raise_failure(state.status, throw)
-    return state
+    return _unless_failed(_initial_state(model), throw)
 
 
 def predict(
@@ -66,9 +73,7 @@ def predict(
     `A=`, `W=`, `Q=` and `state_offset=` replace the model's for this call. Of a time-varying
     array it takes the row of the step that it moves to.
     """
-    state = _predict(model, state, _overrides(arrays, TRANSITION))
-    raise_failure(state.status, throw)
-    return state
+    return _unless_failed(_predict(model, state, _overrides(arrays, TRANSITION)), throw)
 
 
 def update(
@@ -81,8 +86,7 @@ def update(
     """
     z, resolution = as_series(z)
     state = _update(model, state, z, _overrides(arrays, MEASUREMENT), resolution=resolution)
-    raise_failure(state.status, throw)
-    return state
+    return _unless_failed(state, throw)
 
 
 def innovation(
@@ -96,6 +100,13 @@ def innovation(
     found = _innovation(model, state, z, _overrides(arrays, MEASUREMENT), resolution=resolution)
     raise_failure(found.status, throw)
     return found
+
+
+def _unless_failed(state: OnlineState, throw: bool) -> OnlineState:
+    # Read on the host: `state.status` would launch a slice on the device.
+    if throw and not transformed() and np.asarray(state._codes)[0]:
+        raise NumericalError(state.status.message)
+    return state
 
 
 def _overrides(arrays: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -197,7 +208,7 @@ def _measure(
         status=status,
     )
 
-    C = mm(H, P.cov, tr(H)) + R.cov
+    C = symmetric(mm(H, P.cov, tr(H)) + R.cov)
     found = measured(H, x, -y, C, *before.known())
     distance = jnp.where(misfit > 0, jnp.sqrt(jnp.where(misfit > 0, misfit, 1)), 0).reshape(())
     shown = Innovation(

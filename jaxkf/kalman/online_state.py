@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxkf.core.linalg import Matrix, square_root, triangularize
+from jaxkf.core.linalg import Matrix, square_root, symmetric, triangularize
 from jaxkf.core.precision import Exact
 from jaxkf.core.status import Status, nan_unless
 from jaxkf.kalman.diffuse import Solution, marginal, solve
@@ -66,7 +66,7 @@ def pack(carried: Carried) -> OnlineState:
     """The state that users see."""
     (x, (P, root)), n = carried.moments, len(carried.scale)
     known = carried.known()
-    shown = marginal(x, P, *known)
+    shown = marginal(x, symmetric(P), *known)
     if root is not None and root.shape[1] != n:
         root = triangularize(root, n).L
     given = [x, P] if x.shape[1] > 1 else []

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxkf.core.linalg import Matrix, diagonal, mm, tr
+from jaxkf.core.linalg import Matrix, diagonal, mm, symmetric, tr
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Status, nan_unless, raise_failure
@@ -80,7 +80,7 @@ def _both_passes(steps: Steps, start: Moments, *, method: str, fast: bool) -> _S
         first, each = curvatures(N, now.H, factors, method)
         lag = mm(now.A, P)
         pull = mm(each, lag)
-        cov = P - mm(tr(lag), pull)
+        cov = symmetric(P - mm(tr(lag), pull))
         cross = mm(now.A, cov) - mm(now.Q.cov, pull)
         return first, (factors, lag, cov, cross, _cancelled(lag, each, cov, predicted))
 

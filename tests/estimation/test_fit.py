@@ -16,14 +16,6 @@ LEVEL = UNIT.replace(P0="diffuse")
 PUBLISHED = [15098.52, 1469.18]
 
 
-def simulate(model, T, seed):
-    rng, x, z = np.random.default_rng(seed), np.zeros(len(model.A)), []
-    for _ in range(T):
-        x = model.A @ x + model.W @ rng.normal(size=model.W.shape[1])
-        z.append(model.H @ x + model.U @ rng.normal(size=model.U.shape[1]))
-    return np.array(z)
-
-
 @pytest.mark.parametrize("s", [1, 1e-7, 1e3, 1e20])
 @pytest.mark.parametrize("start", [{}, {"Q": 0}, {"Q": 1e10, "R": 1e-3}])
 def test_nile_from_any_start_in_any_units(s, start):
@@ -71,7 +63,7 @@ def test_all_four_matrices():
         R=eye,
         P0="stationary",
     )
-    z, new = simulate(truth, 2000, 1), simulate(truth, 2000, 2)
+    z, new = (kf.simulate(truth, 2000, key=jax.random.key(i))[1] for i in (1, 2))
     start = truth.replace(A=0.5 * eye, W=eye, H=eye, U=eye)
     result = kf.fit(start, z, free=("A", "W", "H", "U"))
     # Twice the gain over the truth is χ² with 10 degrees of freedom.
