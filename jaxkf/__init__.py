@@ -1,16 +1,25 @@
 """Differentiable Kalman filters and task-parameterized mixtures on JAX."""
 
 from jaxkf import datasets as datasets
+from jaxkf import models as models
 from jaxkf.core.gaussian import Gaussian as Gaussian
 from jaxkf.core.status import Cause as Cause
 from jaxkf.core.status import ConvergenceWarning as ConvergenceWarning
 from jaxkf.core.status import NumericalError as NumericalError
 from jaxkf.core.status import Status as Status
-from jaxkf.estimation.fit import FitResult as FitResult
+from jaxkf.estimation.data import pad_series as pad_series
 from jaxkf.estimation.fit import fit as fit
+from jaxkf.estimation.fit import fit_each as fit_each
+from jaxkf.estimation.parameters import Bounded as Bounded
 from jaxkf.estimation.parameters import Covariance as Covariance
+from jaxkf.estimation.parameters import Fixed as Fixed
 from jaxkf.estimation.parameters import Free as Free
+from jaxkf.estimation.parameters import InvertibleMA as InvertibleMA
 from jaxkf.estimation.parameters import Positive as Positive
+from jaxkf.estimation.parameters import StationaryAR as StationaryAR
+from jaxkf.estimation.result import FitResult as FitResult
+from jaxkf.estimation.trainable import trainable as trainable
+from jaxkf.estimation.trainable import unwrap as unwrap
 from jaxkf.kalman.continuous import discretize as discretize
 from jaxkf.kalman.filter import FilterResult as FilterResult
 from jaxkf.kalman.filter import kalman_filter as kalman_filter

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 
@@ -47,6 +48,12 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
 def namespace(array: Any) -> Any:
     """`jax.numpy` for a JAX array and `numpy` otherwise, for a constructor that keeps its kind."""
     return jax.numpy if isinstance(array, jax.Array) else np
+
+
+def require(holds: Any, message: str) -> None:
+    """Check values that a constructor is given, unless they are traced: then bad ones give NaN."""
+    if not isinstance(holds, jax.core.Tracer) and not np.all(holds):
+        raise ValueError(message)
 
 
 def optional_array(value: Any, name: str) -> Any:

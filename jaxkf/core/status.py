@@ -42,6 +42,8 @@ class Cause(enum.IntEnum):
     NOT_PARALLEL = enum.auto()
     DIFFUSE = enum.auto()
     OUT_OF_RANGE = enum.auto()
+    NO_DATA = enum.auto()
+    CONSTANT = enum.auto()
 
 
 _FLOAT64 = "work in float64 (pass NumPy float64 arrays, or enable jax_enable_x64)"
@@ -94,6 +96,11 @@ _MESSAGES = {
         "The model's time-varying arrays have no row{at}. Make them longer, or pass this step's "
         "arrays as keywords."
     ),
+    Cause.NO_DATA: (
+        "z has too few measurements to estimate anything: none, or no more than there are "
+        "diffuse states."
+    ),
+    Cause.CONSTANT: "z is constant, so its likelihood grows without bound as the variances shrink.",
 }
 
 _NAMES = (

@@ -17,6 +17,11 @@ def nile() -> np.ndarray:
     return _column("nile")
 
 
+def co2() -> np.ndarray:
+    """Weekly CO2 at Mauna Loa in ppm from 29 March 1958, with 59 gaps (Keeling and Whorf, 2004)."""
+    return _column("co2")
+
+
 def simulated_reaches(
     count: int = 5, steps: int = 100, seed: int = 0
 ) -> tuple[list[np.ndarray], list[Frames]]:

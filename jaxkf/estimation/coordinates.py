@@ -1,5 +1,6 @@
 """A tree of parameters as one vector for an optimizer."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -80,17 +81,38 @@ def flatten(tree: Any) -> Float[Array, " p"]:
     )
 
 
-def values_at(tree: Any, x: Float[Array, " p"]) -> Any:
-    """The tree with each parameter replaced by its value at the coordinates x."""
-    sizes = [int(parameter.movable().sum()) for parameter in _parameters(tree)]
-    parts = iter(jnp.split(x, np.cumsum(sizes)[:-1]))
+def unflatten(tree: Any, function: Callable[..., Any], *vectors: Float[Array, " p"]) -> Any:
+    """Replace each parameter by a function of it and of its part of each vector.
 
-    def value(leaf: Any) -> Any:
+    A fixed coordinate has its own value in the first vector's part, and 0 in the others.
+    """
+    ends = np.cumsum([parameter.movable().sum() for parameter in _parameters(tree)])
+    parts = zip(*(jnp.split(vector, ends[:-1]) for vector in vectors), strict=True)
+
+    def replace(leaf: Any) -> Any:
         if not _is_parameter(leaf):
             return leaf
-        part, movable = next(parts), leaf.movable()
+        own, movable = next(parts), leaf.movable()
         if not movable.all():
-            part = leaf.raw.ravel().at[np.flatnonzero(movable)].set(part)
-        return leaf.decode(part.reshape(movable.shape))
+            raw, at = jnp.ravel(leaf.raw).astype(own[0].dtype), np.flatnonzero(movable)
+            own = [(0 * raw if i else raw).at[at].set(part) for i, part in enumerate(own)]
+        return function(leaf, *(part.reshape(movable.shape) for part in own))
 
-    return paramax.unwrap(jax.tree.map(value, tree, is_leaf=_is_parameter))
+    return jax.tree.map(replace, tree, is_leaf=_is_parameter)
+
+
+def values_at(tree: Any, x: Float[Array, " p"]) -> Any:
+    """The tree with each parameter replaced by its value at the coordinates x."""
+    return paramax.unwrap(unflatten(tree, lambda parameter, part: parameter.decode(part), x))
+
+
+def only_parameters(tree: Any) -> Any:
+    """The tree with None for all but its parameters."""
+    wrapper = lambda node: isinstance(node, Parameter | paramax.NonTrainable | _Static)  # noqa: E731
+    return jax.tree.map(lambda leaf: leaf if _is_parameter(leaf) else None, tree, is_leaf=wrapper)
+
+
+def margins(tree: Any, x: Float[Array, " p"]) -> Float[Array, " p"]:
+    """How far each coordinate is from a boundary."""
+    found = unflatten(only_parameters(tree), lambda a, part: a.margin(part)[a.movable()], x)
+    return jnp.concatenate([margin.ravel() for margin in jax.tree.leaves(found)])

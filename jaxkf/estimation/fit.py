@@ -1,39 +1,23 @@
-"""Maximum likelihood."""
+"""Maximum likelihood, for one estimate or for one from each of many series."""
 
+import dataclasses
 import warnings
 from typing import Any
 
-import equinox as eqx
-import jax.numpy as jnp
-import paramax
-from jaxtyping import Array, Bool, Float, Int
+import jax
+import numpy as np
 
 from jaxkf.core.arrays import check_count, non_negative
-from jaxkf.core.precision import cast, compiled, transformed
-from jaxkf.core.status import ConvergenceWarning, Status, nan_unless, raise_failure
-from jaxkf.core.transforms import refuse_derivative
-from jaxkf.estimation.coordinates import flatten, hide_static, layout, values_at
-from jaxkf.estimation.search import Search, advance
-from jaxkf.estimation.spec import Spec, as_spec
-from jaxkf.kalman.likelihood import evaluate
-from jaxkf.kalman.model import StateSpaceModel
-from jaxkf.kalman.problem import Method, as_series
-
-
-class FitResult(eqx.Module):
-    """A fitted model."""
-
-    model: StateSpaceModel
-    _values: Any
-    log_likelihood: Float[Array, ""]
-    converged: Bool[Array, ""]
-    iterations: Int[Array, ""]
-    status: Status
-
-    @property
-    def params(self) -> Any:
-        """The estimates, in the structure of `params`, or by name for `free`."""
-        return paramax.unwrap(self._values)
+from jaxkf.core.precision import as_key, transformed
+from jaxkf.core.status import ConvergenceWarning, raise_failure
+from jaxkf.core.tables import Labels
+from jaxkf.estimation.data import read
+from jaxkf.estimation.driver import run, side_by_side
+from jaxkf.estimation.optimizer import train
+from jaxkf.estimation.result import FitResult, Origin, check_index
+from jaxkf.estimation.spec import as_spec
+from jaxkf.estimation.task import Settings, Task, begin, finish
+from jaxkf.kalman.problem import Method
 
 
 def fit(
@@ -42,39 +26,55 @@ def fit(
     *,
     free: Any = None,
     params: Any = None,
+    inputs: Any = None,
     max_iter: int = 2000,
     tol: float | None = None,
+    n_starts: int = 1,
+    optimizer: Any = None,
+    batch_size: int | None = None,
+    key: Any = None,
     method: Method = "auto",
     throw: bool = True,
 ) -> FitResult:
     """Estimate parameters by maximum likelihood. It has no derivative.
 
     Args:
-        spec: a `StateSpaceModel` with `free`, or a pure function `build(params)` with `params`.
-        z: (T, m), or (T,) where m = 1. NaN marks a missing entry.
+        spec: a sum of `kf.models`; a `StateSpaceModel` with `free`; or a pure function
+            `build(params)` with `params`.
+        z: (T,) or (T, m), with NaN for a missing entry; or (B, T, m), series that share the
+            parameters.
         free: the names of the arrays to estimate, or a dict of names and boolean masks.
-        params: a tree of starting values: numbers, arrays, `Positive`, `Covariance` and the like.
-        max_iter: the most L-BFGS iterations.
-        tol: the gradient at which to stop, in log-likelihood per standard error; by default
-            about 1e-7, or 1e-3 in float32.
+        params: a tree of starting values: numbers, arrays, `Positive`, `Covariance` and the
+            like. For `kf.models`, a dict that replaces some of their parameters.
+        inputs: arrays with a row for each series, for `build(params, inputs)`.
+        max_iter: the most L-BFGS iterations, or the number of steps of `optimizer`.
+        tol: the gradient that counts as converged, in log-likelihood per standard error: by
+            default about 1e-7, 1e-3 in float32, and 0.1 with `optimizer`.
+        n_starts: how many searches to run side by side, all but one from random points.
+        optimizer: an optax transformation to use instead of the search.
+        batch_size: how many series each step of `optimizer` sees; all of them by default.
+        key: the PRNG key for the starts or the minibatches; a fixed one by default.
         method: as for `log_likelihood`.
-        throw: raise `NumericalError` if the start is invalid, and warn if the search does not
-            converge. Otherwise, and under any transformation, read `status` and `converged`.
+        throw: raise `NumericalError` on failure, and warn if the search does not converge.
+            Otherwise, and under any transformation, read `status` and `converged`.
 
     >>> import jaxkf as kf
-    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=1, P0="diffuse")
-    >>> result = kf.fit(model, kf.datasets.nile(), free=("Q", "R"))
-    >>> print(f"{result.model.R:.2f} {result.model.Q:.2f}")
+    >>> result = kf.fit(kf.models.local_level(), kf.datasets.nile())
+    >>> print(f"{result.params['noise.variance']:.2f} {result.params['level.variance']:.2f}")
     15098.52 1469.18
     """
-    z, resolution = as_series(z)
-    result = _fit(
-        as_spec(spec, free, params),
-        z,
-        None if tol is None else non_negative(tol, "tol"),
-        non_negative(check_count(max_iter, "max_iter"), "max_iter"),
-        method=method,
-        resolution=resolution,
+    if optimizer is None and batch_size is not None or optimizer is not None and n_starts != 1:
+        raise ValueError("batch_size needs an optimizer, and n_starts is for the default search.")
+    data, labels = read(z, inputs, each=False)
+    task = Task(as_spec(spec, free, params).aligned(labels.index), data, method)
+    result = _estimate(
+        task,
+        labels,
+        _settings(0.1 if tol is None and optimizer is not None else tol, max_iter),
+        check_count(n_starts, "n_starts"),
+        None if key is None else as_key(key),
+        optimizer,
+        None if batch_size is None else check_count(batch_size, "batch_size"),
     )
     raise_failure(result.status, throw)
     if throw and not transformed() and not result.converged:
@@ -87,40 +87,69 @@ def fit(
     return result
 
 
-@compiled
-def _fit(
-    spec: Spec, z: Array, tol: Array | None, max_iter: Array, *, method: Method, resolution: float
+def fit_each(
+    spec: Any,
+    zs: Any,
+    *,
+    free: Any = None,
+    params: Any = None,
+    inputs: Any = None,
+    max_iter: int = 2000,
+    tol: float | None = None,
+    method: Method = "auto",
+    throw: bool = True,
 ) -> FitResult:
-    spec, z = refuse_derivative(
-        (spec, z),
-        "fit has no derivative. Differentiate log_likelihood instead, or pass fit its inputs "
-        "through jax.lax.stop_gradient.",
-    )
-    tree = spec.start(z)
+    """Fit each of many series on its own. The results are stacked on a leading axis.
 
-    def objective(x: Array) -> tuple[Array, Status]:
-        model = cast(spec.build(values_at(tree, x), None), z.dtype)
-        value, status = evaluate(model, z, method=method, resolution=resolution)
-        return -value, status
+    `zs` is (B, T, m), a list of series that end at their own lengths, or a DataFrame with one
+    series in each column. The other arguments are those of `fit`. A series that fails gives NaN
+    and a warning, which `throw=False` silences; its `status` says why.
+    """
+    data, labels = read(zs, inputs, each=True)
+    task = Task(as_spec(spec, free, params).aligned(labels.index), data, method)
+    result = _estimate(task, labels, _settings(tol, max_iter))
+    if throw and not transformed() and not np.all(result.converged):
+        bad = np.flatnonzero(~np.asarray(result.converged))
+        named = ", ".join(str(labels.columns[i] if labels.columns else i) for i in bad[:5])
+        cause = "Raise max_iter." if np.all(result.status.ok) else result.status.message
+        message = f"{len(bad)} of {len(data.z)} series failed or did not converge: {named}"
+        warnings.warn(
+            f"{message}{' ...' * (len(bad) > 5)}. {cause}", ConvergenceWarning, stacklevel=2
+        )
+    return result
 
-    shape, count = layout(tree), jnp.isfinite(z).sum(dtype=z.dtype)
-    search = advance(
-        Search.begin(flatten(tree), shape),
-        objective,
-        shape,
-        count,
-        tol,
-        max_iter,
-        jnp.array(jnp.inf),
+
+def _settings(tol: float | None, max_iter: int) -> Settings:
+    iterations = np.asarray(check_count(max_iter, "max_iter"), float)
+    return Settings(
+        None if tol is None else non_negative(tol, "tol"), iterations, np.asarray(np.inf)
     )
-    values = values_at(tree, search.best.x)
-    model = cast(spec.build(values, None), z.dtype)
-    result = FitResult(
-        model,
-        hide_static(values),
-        -search.best.f,
-        search.converged,
-        search.iterations,
-        search.status,
+
+
+def _estimate(
+    task: Task,
+    labels: Labels,
+    settings: Settings,
+    starts: int = 1,
+    key: Any = None,
+    optimizer: Any = None,
+    batch_size: int | None = None,
+) -> FitResult:
+    state, model = begin(task, key, starts=starts)
+    check_index(task, model, labels)
+    searched, data = task, task.data
+    if not transformed():
+        spec, z = task.spec.simplified(np.asarray(data.z))
+        z = jax.device_put(z) if isinstance(data.z, jax.Array) else z
+        searched = (
+            task if spec is task.spec else Task(spec, dataclasses.replace(data, z=z), task.method)
+        )
+    width = side_by_side(model.A.shape[-1] if model.A.ndim > 1 else 1, len(data.z))
+    if optimizer is not None:
+        state = train(searched, state, key, optimizer, batch_size, int(settings.max_iter))
+    state, values, model, value, count = finish(task, run(searched, state, settings, width))
+    origin, ending = (
+        Origin(searched, state, settings, width),
+        (state.converged, state.iterations, state.status),
     )
-    return nan_unless(search.status.ok, result)
+    return FitResult(model, value, count, *ending, values, task, origin, labels)

@@ -10,8 +10,6 @@ import math
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 import paramax
@@ -19,7 +17,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxkf.core import checks
-from jaxkf.core.arrays import as_array, namespace
+from jaxkf.core.arrays import as_array, namespace, require
 from jaxkf.core.linalg import square_root, triangularize
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, nan_unless, raise_failure
@@ -42,23 +40,30 @@ class Parameter(paramax.AbstractUnwrappable):
         """Which coordinates are estimated."""
         return np.ones(np.shape(self.raw), bool)
 
+    def on_boundary(self, coordinates: Array, tolerance: Array) -> Array:
+        """Which entries of the value are on a boundary, given a tolerance for each coordinate."""
+        return self.margin(coordinates) < tolerance
+
+    def margin(self, coordinates: Array) -> Array:
+        """How far each coordinate is from a boundary."""
+        return jnp.full_like(coordinates, jnp.inf)
+
     def coordinates(self) -> Array:
         moved = self.raw if self.log_scale is None else self.raw * jnp.exp(self.log_scale)
         return jnp.where(self.movable(), moved, lax.stop_gradient(self.raw))
 
     def unwrap(self) -> Array:
-        return self.decode(self.coordinates())
+        return _value(self)
+
+
+@compiled
+def _value(parameter: Parameter) -> Array:
+    return parameter.decode(parameter.coordinates())
 
 
 def _floating(value: Any, name: str) -> Any:
     array = as_array(value, name)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
-
-
-def _require(holds: Any, message: str) -> None:
-    """Check a starting value, unless it is traced: then a bad one gives NaN."""
-    if not isinstance(holds, jax.core.Tracer) and not np.all(holds):
-        raise ValueError(message)
 
 
 def _by_size(coordinates: Any, size: Any) -> tuple[Any, Any]:
@@ -92,6 +97,16 @@ class Free(Parameter):
         return coordinates
 
 
+class Fixed(Free):
+    """An array that is not estimated."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+
+    def movable(self) -> np.ndarray:
+        return np.zeros(np.shape(self.raw), bool)
+
+
 class Loading(Free):
     """W or U: unconstrained, but with rows whose size is that of a standard deviation."""
 
@@ -108,12 +123,90 @@ class Positive(Free):
     def __init__(self, value: Any, *, where: Any = None) -> None:
         super().__init__(value, where=where)
         value = self.raw
-        _require((value >= 0) & (value < np.inf), "A Positive must start finite and not negative.")
+        require((value >= 0) & (value < np.inf), "A Positive must start finite and not negative.")
         unit, self.log_scale = _by_size(value**0.5, value**0.5)
         self.raw = namespace(value).where(self.movable(), unit, value)
 
     def decode(self, coordinates: Array) -> Array:
         return jnp.where(self.movable(), coordinates**2, coordinates)
+
+    def margin(self, coordinates: Array) -> Array:
+        return jnp.abs(coordinates)
+
+
+class Weights(Free):
+    """Numbers of 0 or more that sum to 1."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(_floating(value, "weights") ** 0.5)
+
+    def decode(self, coordinates: Array) -> Array:
+        return coordinates**2 / (coordinates**2).sum(-1, keepdims=True)
+
+
+class _Angles(Parameter):
+    """Coordinates whose sines, from −1 to 1, give the value."""
+
+    reach = 0.5
+
+    def margin(self, coordinates: Array) -> Array:
+        return jnp.abs(jnp.cos(coordinates))
+
+
+class Bounded(_Angles):
+    """Numbers from `low` to `high`, which are plain finite numbers."""
+
+    low: float = eqx.field(static=True)
+    high: float = eqx.field(static=True)
+
+    def __init__(self, value: Any, low: float, high: float) -> None:
+        value, self.low, self.high = _floating(value, "Bounded"), float(low), float(high)
+        require(
+            -np.inf < low < high < np.inf, f"Bounded needs finite low < high; got {low}, {high}."
+        )
+        require((value >= low) & (value <= high), f"A Bounded must start from {low} to {high}.")
+        self.raw = namespace(value).arcsin(2 * (value - self.low) / (self.high - self.low) - 1)
+        self.log_scale = None
+
+    def decode(self, coordinates: Array) -> Array:
+        share = (1 + jnp.sin(coordinates)) / 2
+        return jnp.clip(self.low + (self.high - self.low) * share, self.low, self.high)
+
+
+class StationaryAR(_Angles):
+    """Coefficients (p,) of a stationary x[t] = a[0] x[t-1] + ... + a[p-1] x[t-p] + noise.
+
+    The coordinates are the arcsines of its partial autocorrelations (Monahan, 1984).
+    """
+
+    sign: ClassVar[int] = 1
+
+    def __init__(self, value: Any) -> None:
+        a, name = self.sign * _floating(value, type(self).__name__), type(self).__name__
+        if a.ndim != 1 or a.size == 0:
+            raise ValueError(f"{name} takes a vector of coefficients; got shape {a.shape}.")
+        partial = []
+        while a.size:
+            require(abs(a[-1]) < 1, f"{name} must start with its roots outside the unit circle.")
+            partial.insert(0, a[-1])
+            a = (a[:-1] + a[-1] * a[:-1][::-1]) / (1 - a[-1] ** 2)
+        self.raw, self.log_scale = namespace(a).arcsin(namespace(a).stack(partial)), None
+
+    def decode(self, coordinates: Array) -> Array:
+        partial = jnp.sin(coordinates)
+        a = partial[:1]
+        for k in range(1, len(partial)):
+            a = jnp.append(a - partial[k] * a[::-1], partial[k])
+        return self.sign * a
+
+    def on_boundary(self, coordinates: Array, tolerance: Array) -> Array:
+        return jnp.full(coordinates.shape, super().on_boundary(coordinates, tolerance).any())
+
+
+class InvertibleMA(StationaryAR):
+    """Coefficients (q,) of an invertible w[t] + b[0] w[t-1] + ... + b[q-1] w[t-q]."""
+
+    sign = -1
 
 
 class Covariance(Parameter):
@@ -132,6 +225,13 @@ class Covariance(Parameter):
     def decode(self, coordinates: Array) -> Array:
         L = jnp.tril(coordinates)
         return jnp.matmul(L, L.mT, precision="highest")
+
+    def margin(self, coordinates: Array) -> Array:
+        return jnp.where(np.eye(coordinates.shape[-1], dtype=bool), jnp.abs(coordinates), jnp.inf)
+
+    def on_boundary(self, coordinates: Array, tolerance: Array) -> Array:
+        singular = super().on_boundary(coordinates, tolerance).any((-2, -1), keepdims=True)
+        return jnp.broadcast_to(singular, coordinates.shape)
 
 
 @compiled

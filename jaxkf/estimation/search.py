@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxkf.core.arrays import namespace
 from jaxkf.core.precision import Exact, eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.core.transforms import select
@@ -52,6 +53,19 @@ class Search(eqx.Module, Exact):
         phases = Sizing.begin(x), Probing.begin(best, 0 * x, layout), Descent.empty(x)
         return Search(
             best, zero, *phases, best.f, zero, zero, zero, jnp.array(False), first_failure()
+        )
+
+    def at(self, x: Array) -> "Search":
+        """A search whose next turn evaluates x, and keeps that as its best point if it is valid."""
+        xp = namespace(self.best.x)
+        best = Point(x, xp.full_like(self.best.f, xp.inf), xp.full_like(x, xp.nan))
+        sizing = self.sizing._replace(x=x, move=xp.zeros_like(x))
+        return dataclasses.replace(self, best=best, sizing=sizing, phase=xp.zeros_like(self.phase))
+
+    def failed(self, status: Status) -> "Search":
+        """The search, ended if the status is a failure."""
+        return dataclasses.replace(
+            self, status=status, phase=jnp.where(status.ok, self.phase, _DONE)
         )
 
     @property

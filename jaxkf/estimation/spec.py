@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core.arrays import as_array
+from jaxkf.core.status import Status, first_failure
 from jaxkf.estimation.coordinates import as_parameters
 from jaxkf.estimation.parameters import Covariance, Free, Loading, Positive
 from jaxkf.kalman.model import (
@@ -33,6 +34,40 @@ class Spec(eqx.Module):
     @abc.abstractmethod
     def build(self, params: Any, inputs: Any) -> StateSpaceModel:
         """The model for the values of the parameters, and for one series' inputs if it has any."""
+
+    def check(self, z: Float[Array, "B T m"]) -> Status:
+        """Whether this family can be fitted to the measurements."""
+        return first_failure()
+
+    def simplified(self, z: np.ndarray) -> tuple["Spec", Any]:
+        """A cheaper family and series (..., T, m) with the same parameters and likelihood."""
+        return self, z
+
+    def parts(self, params: Any) -> dict[str, "Part"]:
+        """The terms of the measurement's mean that have names."""
+        raise ValueError("Only a sum of kf.models has components. Use kf.kalman_smoother instead.")
+
+    def with_params(self, params: Any) -> "Spec":
+        """The family with some of its starting parameters replaced."""
+        raise ValueError(f"A {type(self).__name__} takes no params=.")
+
+    def with_series(self, given: dict[str, Any], rows: int, *, append: bool) -> "Spec":
+        """The family with `rows` rows of other regressors or times, or as many more."""
+        if given:
+            raise ValueError(f"This model takes no {' or '.join(given)}.")
+        return self
+
+    def aligned(self, index: Any) -> "Spec":
+        """The family for measurements that have this pandas index."""
+        return self
+
+
+class Part(NamedTuple):
+    """A term H x[states] + offset of the measurement's mean."""
+
+    states: slice
+    H: Float[Array, "*T m k"]
+    offset: Float[Array, "*T m"]
 
 
 class _Function(Spec):
@@ -123,11 +158,11 @@ def as_spec(spec: Any, free: Any, params: Any) -> Spec:
     given = [name for name, value in (("free", free), ("params", params)) if value is not None]
     if isinstance(spec, StateSpaceModel) and given == ["free"]:
         return _FreeArrays(spec, free_arrays(spec, free))
-    if isinstance(spec, Spec) and not given:
-        return spec
+    if isinstance(spec, Spec) and free is None:
+        return spec if params is None else spec.with_params(params)
     if callable(spec) and given == ["params"]:
         return _Function(spec, as_parameters(params))
     raise ValueError(
-        'Give a StateSpaceModel with free=, such as free=("Q", "R"), or a function with params=; '
-        f"got a {type(spec).__name__} with {' and '.join(given) or 'neither'}."
+        'Give one of kf.models, a StateSpaceModel with free=("Q", ...), or a function with '
+        f"params=; got a {type(spec).__name__} with {' and '.join(given) or 'neither'}."
     )

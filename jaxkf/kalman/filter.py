@@ -56,7 +56,7 @@ def kalman_filter(
     array([[1.],
            [3.]])
     """
-    z, resolution = as_series(z)
+    z, resolution = as_series(model, z)
     result = _filter(model, z, method=method, resolution=resolution)
     raise_failure(result.status, throw)
     return result

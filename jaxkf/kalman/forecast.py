@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxkf.core.arrays import check_count
@@ -39,17 +40,23 @@ def forecast(
     >>> found.mean.ravel(), found.cov.ravel()
     (array([4., 2.]), array([1.  , 1.25]))
     """
-    z, resolution = as_series(z)
+    z, resolution = as_series(model, z)
     steps = check_count(steps, "steps")
-    result = _forecast(model, z, steps=steps, method=method, resolution=resolution)
+    result = _compiled(model, z, None, steps=steps, method=method, resolution=resolution)
     raise_failure(result.status, throw)
     return result
 
 
-@compiled
-def _forecast(
-    model: StateSpaceModel, z: Array, *, steps: int, method: Method, resolution: float
+def forecast_from(
+    model: StateSpaceModel,
+    z: Array,
+    end: Array | None,
+    *,
+    steps: int,
+    method: Method,
+    resolution: float,
 ) -> Forecast:
+    """The forecast from row `end` on, where the rows after that are padding."""
     T, m = series_shape(z, sizes(model).m)
     check_steps(model, T + steps, f"{T} measured and {steps} future steps")
     problem = prepare(
@@ -58,9 +65,14 @@ def _forecast(
     passed = run(problem.steps, problem.start, method=choose(method, T + steps))
     status = status_of(problem, passed.evidence, resolution)
     future = problem.measurement, passed.means.predicted, passed.predicted, passed.C
-    (H, offset, _), x, P, C = jax.tree.map(lambda a: a[T:] if varies(a) else a, future)
+    first = T if end is None else end.astype(int)
+    ahead = lambda a: lax.dynamic_slice_in_dim(a, first, steps) if varies(a) else a  # noqa: E731
+    (H, offset, _), x, P, C = jax.tree.map(ahead, future)
     known = passed.solution, problem.scale, problem.units
     state, found = diffuse.marginal(x, P, *known), measured(H, x, offset, C, *known)
     return nan_unless(
         status.ok, Forecast(found.mean, found.cov, States(state.mean, state.cov), status)
     )
+
+
+_compiled = compiled(forecast_from)

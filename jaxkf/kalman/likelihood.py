@@ -35,7 +35,7 @@ def log_likelihood(
     >>> print(f"{kf.log_likelihood(model, [1, None, 2]):.6f}")
     -3.445916
     """
-    z, resolution = as_series(z)
+    z, resolution = as_series(model, z)
     value, status = _compiled(model, z, method=method, resolution=resolution)
     raise_failure(status, throw)
     return value

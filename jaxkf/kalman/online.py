@@ -33,7 +33,7 @@ from jaxkf.kalman.model import (
     sizes,
 )
 from jaxkf.kalman.online_state import Carried, OnlineState, pack, unpack
-from jaxkf.kalman.problem import as_series, checked_measurements, scales
+from jaxkf.kalman.problem import as_measurements, checked_measurements, scales
 from jaxkf.kalman.start import (
     Moments,
     advance,
@@ -84,7 +84,7 @@ def update(
     `H=`, `U=`, `R=` and `measurement_offset=` replace the model's for this call, so sensors may
     differ in size. Several updates may follow one prediction.
     """
-    z, resolution = as_series(z)
+    z, resolution = as_measurements(z)
     state = _update(model, state, z, _overrides(arrays, MEASUREMENT), resolution=resolution)
     return _unless_failed(state, throw)
 
@@ -96,7 +96,7 @@ def innovation(
 
     The arguments are those of `update`. What a diffuse state could explain adds no distance.
     """
-    z, resolution = as_series(z)
+    z, resolution = as_measurements(z)
     found = _innovation(model, state, z, _overrides(arrays, MEASUREMENT), resolution=resolution)
     raise_failure(found.status, throw)
     return found

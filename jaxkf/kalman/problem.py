@@ -11,7 +11,8 @@ from jaxkf.core.arrays import as_array
 from jaxkf.core.linalg import Matrix
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
-from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of
+from jaxkf.core.tables import Labels, spacing
+from jaxkf.kalman.model import StateSpaceModel, check_steps, full_shape, prior_of
 from jaxkf.kalman.start import (
     Moments,
     advance,
@@ -56,10 +57,25 @@ class Problem(NamedTuple):
     status: Status
 
 
-def as_series(z: Any) -> tuple[Any, float]:
+def as_measurements(z: Any) -> tuple[Any, float]:
     """The measurements as an array, and the relative rounding of the dtype they came in."""
     z = as_array(z, "z")
     return z, eps(z) if jnp.issubdtype(z.dtype, jnp.floating) else 0.0
+
+
+def as_series(model: StateSpaceModel, z: Any) -> tuple[Any, float]:
+    """As `as_measurements`, for a whole series."""
+    if not isinstance(model, StateSpaceModel):
+        raise ValueError(f"model must be a StateSpaceModel; got {type(model).__name__}.")
+    check_spacing(model, Labels.of(z).index)
+    return as_measurements(z)
+
+
+def check_spacing(model: StateSpaceModel, index: Any, stack: int = 0) -> None:
+    """A pandas index must be evenly spaced, unless the transition varies to suit it."""
+    shapes = (full_shape(getattr(model, name), name) for name in ("A", "W", "Q"))
+    if index is not None and all(len(shape) <= 2 + stack for shape in shapes):
+        spacing(index)
 
 
 def choose(method: Method, steps: int) -> str:

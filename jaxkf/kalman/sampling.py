@@ -62,7 +62,7 @@ def sample_posterior(
     The other arguments are those of `log_likelihood`. A draw has a derivative where Q, R and P0
     are positive definite.
     """
-    z, resolution = as_series(z)
+    z, resolution = as_series(model, z)
     samples = None if samples is None else check_count(samples, "samples")
     paths, status = _sample(
         model, z, as_key(key), samples=samples, method=method, resolution=resolution

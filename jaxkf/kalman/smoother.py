@@ -45,7 +45,7 @@ def kalman_smoother(
     >>> kf.kalman_smoother(model, [1.0, None, 4.0]).mean.ravel().round(3)
     array([1. , 2.5, 4. ])
     """
-    z, resolution = as_series(z)
+    z, resolution = as_series(model, z)
     result = _compiled(model, z, method=method, resolution=resolution)
     raise_failure(result.status, throw)
     return result

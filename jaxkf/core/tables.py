@@ -1,0 +1,87 @@
+"""The labels of pandas objects. pandas is imported only by those who pass or ask for one."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def is_pandas(value: Any) -> bool:
+    """Whether a value is a Series or a DataFrame."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Labels:
+    """The index and the column names of a table, where it had them."""
+
+    index: Any = None
+    columns: tuple[Any, ...] | None = None
+
+    @staticmethod
+    def of(value: Any) -> "Labels":
+        if not is_pandas(value):
+            return NO_LABELS
+        names = tuple(value.columns) if value.ndim == 2 else (value.name,)
+        return Labels(_as_times(value.index), None if names == (None,) else names)
+
+
+NO_LABELS = Labels()
+
+
+def _as_times(index: Any) -> Any:
+    """The index, with dates that are held as objects or as ISO text made dates."""
+    import pandas as pd
+
+    if index.inferred_type in ("date", "datetime", "string"):
+        dates: Any = pd.to_datetime(index, format="ISO8601", errors="coerce")
+        return index if dates.hasnans else dates
+    return index
+
+
+def spacing(index: Any) -> Any:
+    """The step of an evenly spaced index, or None if it holds names and not times."""
+    import pandas as pd
+
+    if index.nlevels > 1:
+        raise ValueError("z has an index of several levels. Unstack it, to leave time alone.")
+    if index.inferred_type in ("string", "categorical", "mixed") or len(index) < 2:
+        return getattr(index, "freq", None)
+    if index.has_duplicates:
+        raise ValueError(f"z's index repeats {index[index.duplicated()][0]}. Merge those rows.")
+    if not index.is_monotonic_increasing:
+        raise ValueError("z's index is not sorted. Call z.sort_index() first.")
+    if isinstance(index, pd.DatetimeIndex) and (step := index.freq or index.inferred_freq):
+        return pd.tseries.frequencies.to_offset(step)
+    periods = isinstance(index, pd.PeriodIndex)
+    steps = np.diff(index.asi8) if periods else index[1:] - index[:-1]  # pyright: ignore[reportAttributeAccessIssue]
+    uneven = steps > steps.min() * 1.001
+    if uneven.any():
+        raise ValueError(
+            f"z's index is not evenly spaced: it skips after {index[np.argmax(uneven)]}. Add the "
+            "missing rows with z.asfreq(...) or z.reindex(...), use a model for irregular times, "
+            "or pass z.to_numpy() to count each row as one step."
+        )
+    return steps.min()
+
+
+def index_after(index: Any, steps: int) -> Any:
+    """The labels of the steps that follow an index."""
+    import pandas as pd
+
+    step = spacing(index)
+    if step is None:
+        return pd.RangeIndex(len(index), len(index) + steps)
+    if isinstance(step, pd.offsets.BaseOffset) and isinstance(index, pd.DatetimeIndex):
+        return pd.date_range(index[-1], periods=steps + 1, freq=step, name=index.name)[1:]
+    return pd.Index([index[-1] + k * step for k in range(1, steps + 1)], name=index.name)
+
+
+def seconds(times: Any) -> Any:
+    """Dates and durations as seconds; other times as they are."""
+    if getattr(getattr(times, "dtype", None), "kind", "") not in ("M", "m"):
+        return times
+    array = np.asarray(getattr(times, "values", times))
+    return (array - np.zeros((), array.dtype)) / np.timedelta64(1, "s")

@@ -1,0 +1,41 @@
+"""Tests on standardized residuals (..., T, m), one for each column. NaN marks a missing one."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+
+class Test(NamedTuple):
+    """A χ² statistic, and the chance of a larger one if the model is right."""
+
+    statistic: Any
+    p_value: Any
+
+
+def _centred(residuals: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    residuals = np.asarray(residuals, float)
+    seen = np.isfinite(residuals)
+    count, residuals = seen.sum(-2), np.where(seen, residuals, 0)
+    return seen * (residuals - (residuals.sum(-2) / count)[..., None, :]), seen, count
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def ljung_box(residuals: Any, lags: int) -> Test:
+    """Whether the first `lags` autocorrelations are zero."""
+    e, seen, count = _centred(residuals)
+    statistic = 0
+    for k in range(1, lags + 1):
+        correlation = (e[..., k:, :] * e[..., :-k, :]).sum(-2) / (e**2).sum(-2)
+        pairs = (seen[..., k:, :] & seen[..., :-k, :]).sum(-2)
+        statistic += count * (count + 2) * correlation**2 / pairs
+    return Test(statistic, chdtrc(lags, statistic))
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def jarque_bera(residuals: Any) -> Test:
+    """Whether the skewness and kurtosis are those of a normal distribution."""
+    e, _, count = _centred(residuals)
+    second, third, fourth = ((e**k).sum(-2) / count for k in (2, 3, 4))
+    statistic = count / 6 * (third**2 / second**3 + (fourth / second**2 - 3) ** 2 / 4)
+    return Test(statistic, chdtrc(2, statistic))

@@ -1,0 +1,126 @@
+"""What a fitted model says of each step: residuals, forecasts and components."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array
+
+from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.precision import compiled
+from jaxkf.core.status import Status
+from jaxkf.core.tables import Labels
+from jaxkf.estimation.task import Task
+from jaxkf.kalman.filter import States, kalman_filter
+from jaxkf.kalman.forecast import Forecast, forecast_from
+from jaxkf.kalman.smoother import smooth
+
+T = TypeVar("T")
+
+
+class Path(Gaussian):
+    """A distribution for each step, with the labels of the data: `mean` (..., steps, m), `cov`."""
+
+    labels: Labels = eqx.field(static=True)
+    status: Status
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """A DataFrame of the mean, std, and the interval's lower and upper ends.
+
+        With several columns or series, its columns are (statistic, name). Series that end at
+        different times have (series, time) for rows instead.
+        """
+        import pandas as pd
+
+        index, names = self.labels.index, self.labels.columns
+        arrays = map(np.asarray, (self.mean, self.std, *self.interval(level)))
+        found = dict(zip(("mean", "std", "lower", "upper"), arrays, strict=True))
+        if isinstance(index, tuple):
+            rows = [(series, time) for series, own in enumerate(index) for time in own]
+            index = pd.MultiIndex.from_tuples(rows, names=["series", index[0].name])
+            found = {
+                k: np.concatenate(
+                    [b[: len(own)] for b, own in zip(a, self.labels.index, strict=True)]
+                )
+                for k, a in found.items()
+            }
+        elif self.mean.ndim == 3:
+            found = {k: np.hstack(list(a)) for k, a in found.items()}
+            if self.mean.shape[2] > 1:
+                names = pd.MultiIndex.from_product([*map(range, self.mean.shape[::2])])
+        frames = {
+            k: pd.DataFrame(a, index, None if names is None else pd.Index(names))
+            for k, a in found.items()
+        }
+        frame = pd.concat(frames, axis=1)
+        return (
+            frame.droplevel(1, axis=1).rename_axis(columns=names and names[0])
+            if frame.shape[1] == 4
+            else frame
+        )
+
+
+class FittedForecast(Path):
+    """Future measurements, noise included. The parameters are taken as known."""
+
+    state: States
+
+
+def _per_series(task: Task, values: Any, function: Callable[..., T]) -> T:
+    def one(task: Task, values: Any) -> T:
+        values = paramax.unwrap(values)
+        return task.for_each_series(lambda *series: function(*series, values), values)
+
+    return task.for_each_estimate(one, values)
+
+
+@compiled
+def residuals(task: Task, values: Any) -> Array:
+    """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
+
+    def standardized(model: Any, z: Array, *_: Any) -> Array:
+        found = kalman_filter(model, z, method=task.method).innovation
+        return jnp.where(jnp.isfinite(found.std), found.mean / found.std, jnp.nan)
+
+    return _per_series(task, values, standardized)
+
+
+@compiled
+def forecasts(task: Task, values: Any, *, steps: int) -> Forecast:
+    """The steps after each series' own end."""
+    options = {"steps": steps, "method": task.method, "resolution": task.data.resolution}
+    return _per_series(
+        task, values, lambda model, z, end, _: forecast_from(model, z, end, **options)
+    )
+
+
+@compiled
+def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
+    """Each named term of the measurement's mean, given the whole series."""
+
+    def terms(model: Any, z: Array, _: Any, values: Any) -> tuple[dict[str, Gaussian], Status]:
+        x, found = smooth(model, z, method=task.method, resolution=task.data.resolution), {}
+        for name, (states, H, offset) in task.spec.parts(values).items():
+            P, unknown = x.cov[:, states, states], x.diffuse[:, None, states]
+            cov = H @ jnp.where(jnp.isinf(P), 0, P) @ H.mT
+            flat = ((H != 0) & unknown).any(-1)[..., None] & np.eye(H.shape[-2], dtype=bool)
+            found[name] = Gaussian(
+                (H @ x.mean[:, states, None])[..., 0] + offset, jnp.where(flat, jnp.inf, cov)
+            )
+        return found, x.status
+
+    return _per_series(task, values, terms)
+
+
+@compiled
+def likelihoods(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
+    """The model, the log-likelihood with its status, and the number of observations."""
+
+    def one(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
+        values = paramax.unwrap(values)
+        return task.model(values), *task.log_likelihood(values), task.observations(values)
+
+    return task.for_each_estimate(one, values)

@@ -1,0 +1,196 @@
+"""A fitted model, and what can be asked of it."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+import paramax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxkf.core.arrays import check_count, namespace
+from jaxkf.core.precision import transformed
+from jaxkf.core.status import Status, raise_failure
+from jaxkf.core.tables import Labels, index_after
+from jaxkf.estimation import diagnostics, paths, summary
+from jaxkf.estimation.data import as_inputs, read
+from jaxkf.estimation.paths import FittedForecast, Path
+from jaxkf.estimation.search import Search
+from jaxkf.estimation.task import Settings, Task
+from jaxkf.estimation.uncertainty import Uncertainty, assess
+from jaxkf.kalman.model import StateSpaceModel
+from jaxkf.kalman.problem import check_spacing
+
+# By the id of an origin, for as long as it lives. A result is immutable, so cannot hold this.
+_ASSESSED: dict[int, Uncertainty] = {}
+
+
+class Origin(eqx.Module):
+    """The search that gave an estimate."""
+
+    task: Task
+    search: Search
+    settings: Settings
+    width: int = eqx.field(static=True)
+
+    def uncertainty(self) -> Uncertainty:
+        found = _ASSESSED.get(id(self)) or assess(self.task, self.search, self.settings, self.width)
+        if not transformed() and id(self) not in _ASSESSED:
+            _ASSESSED[id(self)] = found
+            weakref.finalize(self, _ASSESSED.pop, id(self))
+        return found
+
+
+class FitResult(eqx.Module):
+    """A fitted model. From `fit_each`, every array has a leading axis over the series."""
+
+    model: StateSpaceModel
+    log_likelihood: Float[Array, "*B"]
+    n_observations: Int[Array, "*B"]
+    """The measured entries, less one for each diffuse state."""
+    converged: Bool[Array, "*B"]
+    iterations: Int[Array, "*B"]
+    status: Status
+    _values: Any = eqx.field(repr=False)
+    _task: Task = eqx.field(repr=False)
+    _origin: Origin = eqx.field(repr=False)
+    _labels: Labels = eqx.field(static=True, repr=False)
+
+    @property
+    def params(self) -> Any:
+        """The estimates: by name, or in the structure of the `params` that were given."""
+        return paramax.unwrap(self._values)
+
+    @property
+    def std_errors(self) -> Any:
+        """The standard errors of `params`, computed on first use; 0 for a fixed entry.
+
+        They are NaN for an estimate that is on a boundary, not identified, or not converged.
+        """
+        return self._origin.uncertainty().std_errors
+
+    @property
+    def on_boundary(self) -> Any:
+        """Which of `params` are at the edge of their range, such as a variance of 0."""
+        return self._origin.uncertainty().on_boundary
+
+    @property
+    def identified(self) -> Any:
+        """Which of `params` the data determine: False where the likelihood has a flat ridge."""
+        return self._origin.uncertainty().identified
+
+    @property
+    def n_parameters(self) -> int:
+        """The number of values that were estimated."""
+        return self._origin.search.best.x.shape[-1]
+
+    @property
+    def aic(self) -> Float[Array, "*B"]:
+        """−2 log-likelihood + 2 `n_parameters`."""
+        return 2 * self.n_parameters - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Float[Array, "*B"]:
+        """−2 log-likelihood + ln(`n_observations`) `n_parameters`."""
+        count = self.n_observations.clip(min=1).astype(self.log_likelihood.dtype)
+        return self.n_parameters * namespace(count).log(count) - 2 * self.log_likelihood
+
+    @property
+    def residuals(self) -> Float[Array, "*B T m"]:
+        """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
+        return paths.residuals(self._task, self._values)
+
+    def ljung_box(self, lags: int = 10) -> diagnostics.Test:
+        """Test each column's residuals for autocorrelation, on `lags` degrees of freedom."""
+        return diagnostics.ljung_box(self.residuals, check_count(lags, "lags"))
+
+    def jarque_bera(self) -> diagnostics.Test:
+        """Test each column's residuals for normality."""
+        return diagnostics.jarque_bera(self.residuals)
+
+    def summary(self) -> str:
+        """The fit as a table."""
+        return (summary.of_each if self._task.data.mode == "each" else summary.of_one)(self)
+
+    def forecast(
+        self,
+        steps: int | None = None,
+        regressors: Any = None,
+        *,
+        times: Any = None,
+        inputs: Any = None,
+    ) -> FittedForecast:
+        """The measurements after the end of each series.
+
+        Args:
+            steps: how many; by default, the length of `times` or `regressors`.
+            regressors: their future rows, for a model with a regression.
+            times: the future times, for a model at irregular times.
+            inputs: for a `build` function with inputs, those of the T + steps rows.
+        """
+        given = _given(regressors=regressors, times=times)
+        steps = check_count(
+            len(next(iter(given.values()))) if steps is None and given else steps, "steps"
+        )
+        task = self._task
+        task = dataclasses.replace(task, spec=task.spec.with_series(given, steps, append=True))
+        if inputs is not None:
+            inputs = as_inputs(inputs, task.data.mode, len(task.data.z))
+            task = dataclasses.replace(task, data=dataclasses.replace(task.data, inputs=inputs))
+        found, index = paths.forecasts(task, self._values, steps=steps), self._labels.index
+        self._raise(found.status)
+        if times is not None:
+            index = times if hasattr(times, "dtype") else np.asarray(times)
+        elif isinstance(index, tuple):
+            index = tuple(index_after(own, steps) for own in index)
+        elif index is not None:
+            index = index_after(index, steps)
+        labels = self._labels if index is None else Labels(index, self._labels.columns)
+        return FittedForecast(found.mean, found.cov, labels, found.status, found.state)
+
+    def components(self) -> dict[str, Path]:
+        """For a sum of `kf.models`, each one's part of the measurements, given the whole series."""
+        found, status = paths.components(self._task, self._values)
+        self._raise(status)
+        return {name: Path(a.mean, a.cov, self._labels, status) for name, a in found.items()}
+
+    def apply(
+        self, z: Any, regressors: Any = None, *, times: Any = None, inputs: Any = None
+    ) -> "FitResult":
+        """The same estimates on other data. The standard errors stay those of the fit."""
+        each = self._task.data.mode == "each"
+        data, labels = read(z, inputs, each=each)
+        if each and len(data.z) != len(self.converged):
+            raise ValueError(f"z must hold {len(self.converged)} series; got {len(data.z)}.")
+        names = self._labels.columns
+        if names and labels.columns and len(names) > 1 and names != labels.columns:
+            raise ValueError(f"z must have the columns {names}, in order; got {labels.columns}.")
+        given = _given(regressors=regressors, times=times)
+        spec = self._task.spec.with_series(given, data.z.shape[1], append=False)
+        task = Task(spec.aligned(labels.index), data, self._task.method)
+        model, value, status, count = paths.likelihoods(task, self._values)
+        check_index(task, model, labels)
+        self._raise(status)
+        changes = {
+            "model": model,
+            "log_likelihood": value,
+            "n_observations": count,
+            "status": status,
+        }
+        return dataclasses.replace(self, **changes, _task=task, _labels=labels)
+
+    def _raise(self, status: Status) -> None:
+        raise_failure(status, throw=self._task.data.mode != "each")
+
+
+def _given(**series: Any) -> dict[str, Any]:
+    return {name: rows for name, rows in series.items() if rows is not None}
+
+
+def check_index(task: Task, model: StateSpaceModel, labels: Labels) -> None:
+    """Check the spacing of the data's index, or of each member's, for the model that reads it."""
+    data = task.data
+    stacked = data.mode == "each" or data.mode == "shared" and data.inputs.tree is not None
+    for index in labels.index if isinstance(labels.index, tuple) else [labels.index]:
+        check_spacing(model, index, stacked)

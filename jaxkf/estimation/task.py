@@ -1,0 +1,162 @@
+"""The compiled pieces of a fit: its start, a stretch of its search, and its end."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxkf.core.precision import cast, compiled
+from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless
+from jaxkf.core.transforms import refuse_derivative
+from jaxkf.estimation import search
+from jaxkf.estimation.coordinates import Layout, flatten, hide_static, layout, values_at
+from jaxkf.estimation.data import Data
+from jaxkf.estimation.search import Search
+from jaxkf.estimation.spec import Spec
+from jaxkf.kalman.likelihood import evaluate
+from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
+from jaxkf.kalman.problem import Method
+
+T = TypeVar("T")
+
+
+class Task(eqx.Module):
+    """A family of models, and the data to fit it to."""
+
+    spec: Spec
+    data: Data
+    method: Method = eqx.field(static=True)
+
+    def for_each_estimate(self, function: Callable[..., T], *args: Any) -> T:
+        """Apply a function to the task of each estimate, and to its row of each argument."""
+        if self.data.mode != "each":
+            return function(self, *args)
+
+        def alone(data: Data, *args: Any) -> T:
+            data = jax.tree.map(lambda a: a[None], data)
+            data = Data(data.z, data.lengths, data.inputs, "one", data.resolution)
+            return function(Task(self.spec, data, self.method), *args)
+
+        return jax.vmap(alone)(self.data, *args)
+
+    def for_each_series(self, function: Callable[..., T], values: Any) -> T:
+        """Apply `function(model, z, length)` to the series of one estimate."""
+
+        def apply(z: Array, length: Array | None, inputs: Any) -> T:
+            return function(cast(self.spec.build(values, inputs), z.dtype), z, length)
+
+        series = self.data.z, self.data.lengths, self.data.inputs.tree
+        if self.data.mode == "one":
+            return apply(*jax.tree.map(lambda a: a[0], series))
+        return jax.vmap(apply)(*series)
+
+    def log_likelihood(self, values: Any) -> tuple[Array, Status]:
+        """The sum over the series of one estimate."""
+        options = {"method": self.method, "resolution": self.data.resolution}
+        value, status = self.for_each_series(lambda m, z, _: evaluate(m, z, **options), values)
+        return value.sum(), Status(status.code.reshape(-1, 3)[jnp.argmin(status.ok)])
+
+    def model(self, values: Any) -> StateSpaceModel:
+        """The model of one estimate; a stack, if its series have inputs of their own."""
+        if self.data.inputs.tree is None:
+            return cast(self.spec.build(values, None), self.data.z.dtype)
+        return self.for_each_series(lambda model, *_: model, values)
+
+    def observations(self, values: Any) -> Array:
+        """The measured entries of one estimate, less those that its diffuse states use up."""
+
+        def count(model: StateSpaceModel, z: Array, _: Any) -> Array:
+            used = int(prior_of(model).masks(sizes(model).n)[0].sum())
+            return jnp.maximum((~jnp.isnan(z)).sum(dtype=jnp.int32) - used, 0)
+
+        return self.for_each_series(count, values).sum()
+
+
+class Settings(NamedTuple):
+    """Numbers that steer a search. They are arrays, so that other values compile nothing."""
+
+    tol: Any
+    max_iter: Any
+    turns: Any
+
+
+def _scattered(key: Array, x: Array, shape: Layout, count: int) -> Array:
+    """x, and other starting points around it."""
+    normal = jax.random.normal(key, (2, count, len(x)), x.dtype).at[:, 0].set(0)
+    sized = x * jnp.exp(normal[1][:, shape.groups])
+    moved = x + normal[0] * jnp.where(shape.reach < jnp.inf, 0.7, jnp.where(x == 0, 1, x / 2))
+    return jnp.where(shape.groups >= 0, sized, moved).astype(x.dtype)
+
+
+@compiled
+def begin(task: Task, key: Array | None, *, starts: int) -> tuple[Search, StateSpaceModel]:
+    """A search for each estimate, or for each of several starts; and the starting model."""
+    task = refuse_derivative(
+        task,
+        "fit has no derivative. Differentiate log_likelihood instead, or pass fit its inputs "
+        "through jax.lax.stop_gradient.",
+    )
+
+    def one(task: Task) -> tuple[Search, StateSpaceModel]:
+        z, tree = task.data.z, task.spec.start(task.data.z)
+        x, shape = flatten(tree).astype(z.dtype), layout(tree)
+        values = values_at(tree, x)
+        status = first_failure(
+            failure(Cause.INFINITE, jnp.isinf(z).any((0, 2)), "z"),
+            failure(Cause.NO_DATA, task.observations(values) == 0),
+            task.spec.check(z),
+        )
+        start = lambda x: Search.begin(x, shape).failed(status)  # noqa: E731
+        if starts == 1:
+            return start(x), task.model(values)
+        points = _scattered(jax.random.key(0) if key is None else key, x, shape, starts)
+        return jax.vmap(start)(points), task.model(values)
+
+    return task.for_each_estimate(one)
+
+
+@compiled
+def advance(task: Task, state: Search, settings: Settings) -> Search:
+    """Take some turns of each search."""
+
+    def one(task: Task, state: Search) -> Search:
+        if state.phase.ndim:
+            return jax.vmap(one, (None, 0))(task, state)
+        tree = task.spec.start(task.data.z)
+
+        def objective(x: Array) -> tuple[Array, Status]:
+            value, status = task.log_likelihood(values_at(tree, x))
+            return -value, status
+
+        count = jnp.isfinite(task.data.z).sum(dtype=task.data.z.dtype)
+        return search.advance(state, objective, layout(tree), count, *settings)
+
+    return task.for_each_estimate(one, state)
+
+
+class Estimate(NamedTuple):
+    """What a search found."""
+
+    search: Search
+    values: Any
+    model: StateSpaceModel
+    log_likelihood: Array
+    observations: Array
+
+
+@compiled
+def finish(task: Task, state: Search) -> Estimate:
+    """The best of each estimate's searches, in the users' terms."""
+
+    def one(task: Task, state: Search) -> Estimate:
+        if state.phase.ndim:
+            best = jnp.argmin(state.best.f)
+            state = jax.tree.map(lambda a: a[best], state)
+        values = values_at(task.spec.start(task.data.z), state.best.x)
+        found = hide_static(values), task.model(values), -state.best.f
+        return Estimate(state, *nan_unless(state.status.ok, found), task.observations(values))
+
+    return task.for_each_estimate(one, state)

@@ -1,0 +1,45 @@
+"""Models for an optax loop of one's own."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import paramax
+
+from jaxkf.estimation.parameters import Covariance, Fixed, Free, Weights
+from jaxkf.estimation.spec import as_masks, free_arrays, with_arrays
+from jaxkf.kalman.model import StateSpaceModel
+from jaxkf.mixture.base import Mixture
+
+T = TypeVar("T")
+
+_MIXTURE_ARRAYS = {"weights": Weights, "means": Free, "covs": Covariance}
+
+
+def trainable(model: T, free: Any) -> T:
+    """A tree of unconstrained arrays that `unwrap` turns into a valid model, whatever they hold.
+
+    `free` is as for `fit`; for a mixture it names any of weights, means and covs. The other
+    arrays get a zero gradient, so only weight decay can move them.
+
+    >>> import jaxkf as kf
+    >>> tree = kf.trainable(kf.StateSpaceModel(A=1, H=1, Q=4, R=1, P0=1), free=("A", "Q"))
+    >>> print(kf.unwrap(tree).Q)
+    4.0
+    """
+    if isinstance(model, StateSpaceModel):
+        return with_arrays(jax.tree.map(Fixed, model), free_arrays(model, free))  # pyright: ignore[reportReturnType]
+    if not isinstance(model, Mixture):
+        raise ValueError(f"model must be a StateSpaceModel or a mixture; got {type(model)}.")
+    masks = as_masks(free, tuple(_MIXTURE_ARRAYS))
+    if any(mask is not None for mask in masks.values()):
+        raise ValueError("A mixture's arrays are free as a whole; give their names, not masks.")
+    params = [_MIXTURE_ARRAYS[name](getattr(model, name)) for name in masks]
+    return eqx.tree_at(
+        lambda m: [getattr(m, name) for name in masks], jax.tree.map(Fixed, model), params
+    )
+
+
+def unwrap(tree: T) -> T:
+    """Replace each parameter in a tree by its value."""
+    return paramax.unwrap(tree)

@@ -1,0 +1,159 @@
+"""Seasonal ARIMA, and vector autoregression."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from scipy.linalg import block_diag
+
+from jaxkf.core.arrays import check_count
+from jaxkf.estimation.parameters import Covariance, InvertibleMA, Positive, StationaryAR
+from jaxkf.models.component import Block, Component, check_one_column
+from jaxkf.models.statistics import autocovariances, centred, mean, variance
+
+
+def _polynomial(coefficients: Array, step: int) -> Array:
+    """1 + c[0] B^step + c[1] B^(2 step) + ..."""
+    return (
+        jnp.zeros(step * len(coefficients) + 1, coefficients.dtype)
+        .at[0]
+        .set(1)
+        .at[step::step]
+        .set(coefficients)
+    )
+
+
+def _product(a: Array, b: Array) -> Array:
+    return sum(
+        (jnp.pad(b * a[i], (i, len(a) - 1 - i)) for i in range(len(a))), jnp.zeros((), a.dtype)
+    )
+
+
+def _yule_walker(gamma: Array) -> tuple[Array, Array]:
+    """A stable autoregression (p, m, m) with these autocovariances, and its unexplained part."""
+    p, m = len(gamma) - 1, gamma.shape[-1]
+    both = jnp.concatenate([gamma[:0:-1].mT, gamma])
+    toeplitz = both[p + np.arange(p) - np.arange(p)[:, None]].swapaxes(1, 2).reshape(p * m, p * m)
+    toeplitz += 1e-4 * jnp.diag(jnp.diag(toeplitz))
+    ahead = jnp.hstack(list(gamma[1:]))
+    coefficients = jnp.nan_to_num(jnp.linalg.solve(toeplitz, ahead.T).T)
+    return coefficients.reshape(m, p, m).swapaxes(0, 1), gamma[0] - coefficients @ ahead.T
+
+
+class _Sarima(Component):
+    name = "sarima"
+    noise = False
+    order: tuple[int, ...] = eqx.field(static=True)
+    seasonal: tuple[int, ...] = eqx.field(static=True)
+    constant: bool = eqx.field(static=True)
+
+    def _lags(self) -> list[int]:
+        """The lag of each difference."""
+        return [1] * self.order[1] + [self.seasonal[3]] * self.seasonal[1]
+
+    def _differenced(self, z: Any) -> Any:
+        return functools.reduce(lambda z, lag: z[:, lag:] - z[:, :-lag], self._lags(), z)
+
+    def reduced(self, z: np.ndarray) -> tuple[Self, np.ndarray]:
+        seen = np.isfinite(z)
+        # Differences lose nothing only if no measurement follows a gap.
+        if (seen[:, 1:] > seen[:, :-1]).any() or not 0 < sum(self._lags()) < z.shape[1]:
+            return self, z
+        (p, _, q), (P, _, Q, s) = self.order, self.seasonal
+        return dataclasses.replace(self, order=(p, 0, q), seasonal=(P, 0, Q, s)), self._differenced(
+            z
+        )
+
+    def parameters(self, z: Array) -> dict[str, Any]:
+        check_one_column(z, "sarima")
+        (p, _, q), (P, _, Q, s), w = self.order, self.seasonal, self._differenced(z)
+        gamma = autocovariances(centred(w), max(p, s * P))
+        found: dict[str, Any] = {"variance": Positive(0.7 * variance(w, variance(z))[0])}
+        for prefix, ar, ma, step in (("", p, q, 1), ("seasonal_", P, Q, s)):
+            if ar:
+                found[f"{prefix}ar"] = StationaryAR(
+                    _yule_walker(gamma[: ar * step + 1 : step])[0].ravel()
+                )
+            if ma:
+                found[f"{prefix}ma"] = InvertibleMA(jnp.zeros(ma, z.dtype))
+        return found | ({"constant": mean(w)[0]} if self.constant else {})
+
+    def block(self, p: dict[str, Array]) -> Block:
+        none = jnp.zeros(0, p["variance"].dtype)
+
+        def polynomial(name: str, sign: int) -> Array:
+            plain, seasonal = (sign * p.get(key, none) for key in (name, f"seasonal_{name}"))
+            return _product(_polynomial(plain, 1), _polynomial(seasonal, self.seasonal[3]))
+
+        phi, theta = -polynomial("ar", -1)[1:], polynomial("ma", 1)
+        differences = (np.r_[1, np.zeros(lag - 1), -1] for lag in self._lags())
+        delta = -functools.reduce(np.convolve, differences, np.ones(1))[1:]
+        # Harvey's r states of the ARMA part, then the series' last k values.
+        r, k = max(len(phi), len(theta)), len(delta)
+        H, latest = np.r_[1, np.zeros(r - 1), delta], np.arange(r + k) == r
+        A = block_diag(np.eye(r, k=1), np.eye(k, k=-1)) + np.outer(latest, H)
+        A = (
+            jnp.asarray(A, none.dtype)
+            + jnp.pad(phi[:, None], ((0, r + k - len(phi)), (0, r + k - 1)))
+            if len(phi)
+            else A
+        )
+        theta = jnp.pad(theta, (0, r + k - len(theta)))
+        offsets = (p["constant"] * latest, p["constant"][None]) if self.constant else ()
+        return Block(
+            A, p["variance"] * jnp.outer(theta, theta), H[None], np.arange(r + k) >= r, *offsets
+        )
+
+
+def sarima(order: Any, seasonal: Any = None, constant: bool = False) -> Component:
+    """A seasonal ARIMA of `order` (p, d, q) and `seasonal` order (P, D, Q, s).
+
+    Its log-likelihood is that of the differenced series, and it takes gaps. The parameters are
+    `sarima.` and each of `ar`, `ma`, `seasonal_ar`, `seasonal_ma`, `variance` and `constant`,
+    which is the mean of the differenced series. MA terms have a plus sign.
+    """
+    seasonal = (0, 0, 0, 2) if seasonal is None else seasonal
+    if np.shape(order) != (3,) or np.shape(seasonal) != (4,):
+        raise ValueError(f"order is (p, d, q) and seasonal (P, D, Q, s); got {order}, {seasonal}.")
+    order, orders = (tuple(check_count(k, "An order", 0) for k in a) for a in (order, seasonal[:3]))
+    period = check_count(seasonal[3], "The seasonal period", 2) if any(orders) else 1
+    return _Sarima(order, (*orders, period), bool(constant))
+
+
+class _Var(Component):
+    name = "var"
+    noise = False
+    order: int = eqx.field(static=True)
+    constant: bool = eqx.field(static=True)
+
+    def parameters(self, z: Array) -> dict[str, Any]:
+        size = jnp.sqrt(variance(z))
+        e = (centred(z) if self.constant else jnp.nan_to_num(z)) / size
+        ar, rest = _yule_walker(
+            autocovariances(e, self.order) * z.shape[-1] / jnp.isfinite(z).sum(dtype=z.dtype)
+        )
+        rest = (rest + rest.T) / 2 + 1e-4 * jnp.diag(jnp.diag(rest))
+        found = {
+            "ar": ar * size[:, None] / size,
+            "covariance": Covariance(rest * jnp.outer(size, size)),
+        }
+        return found | ({"mean": mean(z)} if self.constant else {})
+
+    def block(self, p: dict[str, Array]) -> Block:
+        m, k = len(p["covariance"]), self.order * len(p["covariance"])
+        A = jnp.vstack([jnp.hstack(list(p["ar"])), jnp.eye(k - m, k, dtype=p["ar"].dtype)])
+        return Block(
+            A, jnp.pad(p["covariance"], (0, k - m)), np.eye(m, k), False, None, p.get("mean")
+        )
+
+
+def var(order: int = 1, constant: bool = True) -> Component:
+    """A stationary vector autoregression on all the columns of z.
+
+    Parameters: `var.ar` (order, m, m), `var.covariance`, and with `constant`, `var.mean`.
+    """
+    return _Var(check_count(order, "order"), bool(constant))

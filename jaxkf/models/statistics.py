@@ -1,0 +1,32 @@
+"""Rough statistics of series (B, T, m) with gaps, for starting values."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def mean(z: Float[Array, "B T m"]) -> Float[Array, " m"]:
+    """The mean of each column, and 0 for an empty one."""
+    return jnp.nan_to_num(jnp.nanmean(z, (0, 1)), posinf=0, neginf=0)
+
+
+def centred(z: Float[Array, "B T m"]) -> Float[Array, "B T m"]:
+    """The series less their mean, with 0 in the gaps."""
+    return jnp.where(jnp.isfinite(z), z - mean(z), 0)
+
+
+def variance(z: Float[Array, "B T m"], otherwise: Array | float = 1.0) -> Float[Array, " m"]:
+    """The variance of each column, where it is positive."""
+    found = mean((z - mean(z)) ** 2)
+    return jnp.where(found > 0, found, otherwise)
+
+
+def step_variance(z: Float[Array, "B T m"]) -> Float[Array, " m"]:
+    """The variance of each column's steps: a scale for starting variances that ignores trends."""
+    return variance(jnp.diff(z, axis=1), variance(z))
+
+
+def autocovariances(e: Float[Array, "B T m"], lags: int) -> Float[Array, "lags+1 m m"]:
+    """The sums of e[t + k] e[t]' for k from 0 to `lags`."""
+    later = jnp.pad(e, ((0, 0), (0, lags), (0, 0)))
+    later = later[:, jnp.arange(lags + 1)[:, None] + jnp.arange(e.shape[1])]
+    return jnp.einsum("bkti,btj->kij", later, e)
