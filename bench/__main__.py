@@ -6,10 +6,10 @@ import platform
 
 import jax
 
-from bench import kalman, mixture
+from bench import fitting, kalman, mixture
 from bench.timing import HEADER, measure
 
-SUITES = {suite.__name__: suite for module in (kalman, mixture) for suite in module.SUITES}
+SUITES = {suite.__name__: suite for module in (kalman, fitting, mixture) for suite in module.SUITES}
 
 
 def main():

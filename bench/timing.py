@@ -75,7 +75,10 @@ def measure(case, budget):
     ratio, target, firsts = "", "", f"{first['jaxkf']:.1f} s"
     if best:
         fastest = min(best, key=best.get)
-        ratio, firsts = f"{best[fastest] / ours:.1f}×", f"{firsts}, {first[fastest]:.1f} s"
+        ratio, firsts = (
+            f"{float(f'{best[fastest] / ours:.2g}'):g}×",
+            f"{firsts}, {first[fastest]:.1f} s",
+        )
         if case.target:
             target = f"{case.target}×" + " **missed**" * (best[fastest] < case.target * ours)
     cells = case.work, case.shape, duration(ours), ", ".join(peers), ratio, target, firsts

@@ -26,6 +26,10 @@ _UNROLLED_PRODUCT = 10
 _UNROLLED_FACTOR = 8
 
 
+def _summed(a: Matrix, b: Matrix) -> Matrix:
+    return (a[..., :, :, None, :] * b[..., None, :, :, :]).sum(-3)
+
+
 @jax.jit
 def _product(a: Matrix, b: Matrix) -> Matrix:
     inner = a.shape[-2]
@@ -34,14 +38,17 @@ def _product(a: Matrix, b: Matrix) -> Matrix:
     if inner == 1:
         return a * b
     if math.prod(stack) * rows * inner * columns * lanes < _FUSED_REDUCTION:
-        return (a[..., :, :, None, :] * b[..., None, :, :, :]).sum(-3)
+        return _summed(a, b)
     if lanes == 1 and (inner > _UNROLLED_PRODUCT or inner > 3 and rows * columns > 256):
         # Left to itself, XLA would transpose the whole stack to share one left factor.
         left = jnp.broadcast_to(a[..., 0], (*stack, rows, inner))
         return jnp.matmul(left, b[..., 0], precision="highest")[..., None]
-    shared = min(a.shape[-1], b.shape[-1]) == 1
-    if inner <= (_UNROLLED_PRODUCT if shared else 3 * _UNROLLED_PRODUCT):
+    # XLA fuses one written-out product into the next and repeats its work, unless it is thin.
+    thin = min(rows, columns) <= 2 and min(a.shape[-1], b.shape[-1]) > 1
+    if inner <= (3 * _UNROLLED_PRODUCT if thin else _UNROLLED_PRODUCT):
         return functools.reduce(operator.add, (column(a, k) * row(b, k) for k in range(inner)))
+    if thin and rows * columns <= 4:
+        return _summed(a, b)
     return jnp.einsum("...ijb,...jkb->...ikb", a, b, precision="highest")
 
 

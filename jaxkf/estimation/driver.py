@@ -1,9 +1,10 @@
 """Running a search from Python, a stretch at a time, to show progress and drop finished series."""
 
 import dataclasses
+import os
 import sys
 import time
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -14,8 +15,10 @@ from jaxkf.estimation.task import Settings, Task, advance
 
 # Seconds of work, compilation apart, before a fit shows its progress.
 _QUIET = 3.0
-_TURNS = 6
-_STRAGGLING = 60
+# The measurements that one search evaluates before it first returns to Python.
+_FIRST_STRETCH = 20_000
+# The turns that a batch takes at a time, and after which a series counts as slow.
+_TURNS, _STRAGGLING = 6, 60
 
 
 class Progress:
@@ -28,7 +31,8 @@ class Progress:
     def show(self, text: str) -> None:
         now = time.monotonic()
         self.began = now if self.began is None else self.began
-        if now - self.began >= _QUIET and (not self.shown or now - self.shown > 0.5):
+        pause = 0.5 if sys.stderr.isatty() else 10
+        if now - self.began >= _QUIET and (not self.shown or now - self.shown > pause):
             print(f"\rjaxkf: {text:<60}", end="", file=sys.stderr, flush=True)
             self.shown = now
 
@@ -42,12 +46,12 @@ def _for(settings: Settings, turns: float) -> Settings:
 
 
 def run(task: Task, state: Search, settings: Settings, width: int) -> Search:
-    """Go on to the end, or for `settings.turns` if that is 1. `width` series run side by side."""
+    """Go on to the end, or for one turn if `settings.turns` is 1, on `width` series at a time."""
     if transformed():
         return advance(task, state, settings)
     if task.data.mode == "each":
         return _run_each(task, state, settings, width)
-    progress, turns = Progress(), min(settings.turns, max(2e6 // task.data.z.size // 100, 1))
+    progress, turns = Progress(), min(settings.turns, max(_FIRST_STRETCH // task.data.z.size, 1))
     while not np.all(state.done):
         began = time.monotonic()
         state = jax.block_until_ready(advance(task, state, _for(settings, turns)))
@@ -62,35 +66,39 @@ def run(task: Task, state: Search, settings: Settings, width: int) -> Search:
 
 def side_by_side(states: int, count: int) -> int:
     """How many series to search at once: on a CPU, as many as keep a step in cache."""
-    most = max(256 // states, 16) if jax.default_backend() == "cpu" else count
-    return min(count, 2 ** (int(most).bit_length() - 1) if most < count else count)
+    return min(count, max(128 // states, 16)) if jax.default_backend() == "cpu" else count
 
 
 def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Search:
     leaves, structure = jax.tree.flatten(state)
-    leaves, data = [np.array(leaf) for leaf in leaves], task.data
-    waiting, taken = ~np.asarray(state.done), np.zeros(len(data.z), int)
-    progress = Progress()
-    while waiting.any():
-        chosen = np.flatnonzero(waiting)
-        # A narrower batch needs compiling, which is worth it only for a long search.
-        if len(chosen) <= width // 8 and taken[chosen].min() >= _STRAGGLING:
-            width //= 8
-        chosen = chosen[np.argsort(taken[chosen], kind="stable")[:width]]
-        rows = np.resize(chosen, width)
+    leaves, x64 = [np.array(leaf) for leaf in leaves], jax.enable_x64.value
+    waiting, taken = ~np.asarray(state.done), np.zeros(len(task.data.z), int)
 
-        def take(array: Any, rows: np.ndarray = rows) -> Any:
-            return array[rows]
-
-        part = dataclasses.replace(task, data=jax.tree.map(take, data))
-        turns = min(settings.turns, _TURNS + taken[chosen].min() // 4)
-        moved = advance(
-            part, jax.tree.unflatten(structure, map(take, leaves)), _for(settings, turns)
+    def stretch(chosen: np.ndarray) -> None:
+        rows, turns = (
+            np.resize(chosen, width),
+            min(settings.turns, _TURNS + taken[chosen].min() // 4),
         )
+        # A `with jax.enable_x64()` of the caller's does not reach other threads.
+        with jax.enable_x64(x64):
+            part = dataclasses.replace(task, data=jax.tree.map(lambda a: a[rows], task.data))
+            states = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
+            moved = jax.device_get(advance(part, states, _for(settings, turns)))
         for leaf, new in zip(leaves, jax.tree.leaves(moved), strict=True):
-            leaf[chosen] = np.asarray(new)[: len(chosen)]
+            leaf[chosen] = new[: len(chosen)]
         taken[chosen] += int(turns)
-        waiting[chosen] = ~np.asarray(moved.done)[: len(chosen)] & (settings.turns > 1)
-        progress.show(f"{(~waiting).sum()} of {len(waiting)} series finished")
+        waiting[chosen] = ~moved.done[: len(chosen)] & (settings.turns > 1)
+
+    # One program of small steps keeps only one core busy.
+    progress, cores = Progress(), os.cpu_count() or 1
+    with ThreadPoolExecutor(cores) as pool:
+        while len(chosen := np.flatnonzero(waiting)):
+            # A narrower batch needs compiling, which is worth it only for a long search.
+            if len(chosen) <= width // 8 and taken[chosen].min() >= _STRAGGLING:
+                width //= 8
+            # The first batch runs alone, so that only it compiles.
+            chosen = chosen[: width * (cores if taken.any() else 1)]
+            list(pool.map(stretch, np.array_split(chosen, -(-len(chosen) // width))))
+            progress.show(f"{(~waiting).sum()} of {len(waiting)} series finished")
     progress.close()
     return jax.tree.unflatten(structure, leaves)

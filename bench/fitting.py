@@ -1,0 +1,163 @@
+"""Fits on default settings, beside statsmodels. Times are for one series."""
+
+import subprocess
+import sys
+import warnings
+
+import jax
+import numpy as np
+
+import jaxkf as kf
+from bench.timing import Case
+
+# statsmodels fits one series at a time, so it gets only this many.
+LOOPED = 12
+
+
+def structural(z, **options):
+    """statsmodels' model, with the exact diffuse start that ours has."""
+    from statsmodels.tsa.statespace.structural import UnobservedComponents
+
+    return UnobservedComponents(z, use_exact_diffuse=True, **options)
+
+
+def sarimax(z, order, seasonal=(0, 0, 0, 0), **options):
+    """On the differenced series: our likelihood, and statsmodels' fastest way to it."""
+    from statsmodels.tsa.statespace.sarimax import SARIMAX
+
+    return SARIMAX(z, order=order, seasonal_order=seasonal, simple_differencing=True, **options)
+
+
+def optimum(peer):
+    """The log-likelihood at statsmodels' estimate, less its 2π terms for diffuse states."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = peer.fit(disp=False)
+    diffuse = found.filter_results.initial_diffuse_state_cov
+    return found.llf + (0 if diffuse is None else np.trace(diffuse)) * np.log(2 * np.pi) / 2
+
+
+def simulated(spec, params, count, steps, seed=0):
+    model = spec.model(params)
+    start = np.zeros(len(model.A)) if np.any(model.P0.diffuse) else None
+    draw = jax.vmap(lambda key: kf.simulate(model, steps + 50, key=key, start=start)[1])
+    return np.asarray(draw(jax.random.split(jax.random.key(seed), count)))[:, 50:]
+
+
+LEVEL = (
+    kf.models.local_level(),
+    {"level.variance": 0.2, "noise.variance": 1},
+    lambda z: structural(z, level="llevel"),
+)
+SEASON = (
+    kf.models.local_linear_trend() + kf.models.seasonal(12),
+    {
+        "trend.level_variance": 0.3,
+        "trend.slope_variance": 0.01,
+        "seasonal.variance": 0.1,
+        "noise.variance": 1,
+    },
+    lambda z: structural(z, level="lltrend", seasonal=12),
+)
+AIRLINE = (
+    kf.models.sarima((0, 1, 1), (0, 1, 1, 12)),
+    {"sarima.ma": [-0.4], "sarima.seasonal_ma": [-0.6], "sarima.variance": 1},
+    lambda z: sarimax(z, (0, 1, 1), (0, 1, 1, 12)),
+)
+CO2 = (
+    kf.models.local_linear_trend() + kf.models.fourier(52.1775, 3),
+    None,
+    lambda z: structural(z, level="lltrend", freq_seasonal=[{"period": 52.1775, "harmonics": 3}]),
+)
+
+
+def each_case(name, family, steps, target):
+    spec, params, peer = family
+    zs = simulated(spec, params, 1000, steps)
+    return Case(
+        "fit_each, 1,000 series",
+        f"{name}, T={steps}",
+        lambda: kf.fit_each(spec, zs).log_likelihood[:LOOPED],
+        {"statsmodels": lambda: lambda: np.array([optimum(peer(z)) for z in zs[:LOOPED]])},
+        target,
+        units=len(zs),
+        peer_units=LOOPED,
+        tolerance=1e-3,
+    )
+
+
+def fit_each(chosen):
+    cases = [
+        ("trend and season", SEASON, 200, 10),
+        ("local level", LEVEL, 200, 50),
+        ("airline", AIRLINE, 144, 10),
+    ]
+    for case in cases[chosen]:
+        yield each_case(*case)
+
+
+def air_passengers():
+    from statsmodels.tsa.statespace.tests.results.results_sarimax import air2_stationary
+
+    return np.log(air2_stationary["data"])
+
+
+def fit_case(name, family, z):
+    spec, _, peer = family
+    peers = {"statsmodels": lambda: lambda: optimum(peer(z))}
+    # On CO2, statsmodels' test for the end of the diffuse phase fails, and its value with it.
+    tolerance = np.inf if family is CO2 else 1e-4
+    return Case("fit", name, lambda: kf.fit(spec, z).log_likelihood, peers, 2, tolerance=tolerance)
+
+
+def fit(chosen):
+    cases = [
+        ("CO2", CO2, kf.datasets.co2),
+        ("Nile", LEVEL, kf.datasets.nile),
+        ("airline", AIRLINE, air_passengers),
+    ]
+    for name, family, load in cases[chosen]:
+        yield fit_case(name, family, load())
+
+
+OUR_SCRIPT = """
+import time; began = time.perf_counter()
+import collections, jax, jaxkf as kf
+spent = collections.Counter(imports=time.perf_counter() - began)
+jax.monitoring.register_event_duration_secs_listener(lambda name, s, **_: spent.update({name: s}))
+result = kf.fit(kf.models.local_level(), kf.datasets.nile())
+print(result.summary())
+compile = spent["/jax/core/compile/backend_compile_duration"]
+trace = time.perf_counter() - began - spent["imports"] - compile
+print(f"import {spent['imports']:.1f} s, trace and lower {trace:.1f} s, compile {compile:.1f} s")
+print(result.log_likelihood)
+"""
+THEIR_SCRIPT = """
+import statsmodels.api as sm
+z = sm.datasets.nile.load_pandas().data["volume"]
+result = sm.tsa.UnobservedComponents(z, "llevel", use_exact_diffuse=True).fit(disp=False)
+print(result.summary())
+print(result.llf + 0.9189385)
+"""
+
+
+def script(chosen):
+    def run(code):
+        done = subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, check=True
+        )
+        return done.stdout.splitlines()
+
+    peers = {"statsmodels": lambda: lambda: float(run(THEIR_SCRIPT)[-1])}
+    ours = lambda: float(run(OUR_SCRIPT)[-1])  # noqa: E731
+    yield Case(
+        "a script that fits and summarizes Nile",
+        run(OUR_SCRIPT)[-2],
+        ours,
+        peers,
+        0.33,
+        tolerance=1e-4,
+    )
+
+
+SUITES = [fit, fit_each, script]
