@@ -95,7 +95,7 @@ def families():
         ),
         "level and cycle": (
             LEVEL[0] + models.cycle(),
-            level | {"cycle.frequency": 0.6, "cycle.damping": 0.9, "cycle.variance": 0.8},
+            level | {"cycle.frequency": 0.6, "cycle.damping": 0.9, "cycle.variance": 4},
             with_cycle,
         ),
         "level and regression": (

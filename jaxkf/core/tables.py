@@ -53,18 +53,21 @@ def spacing(index: Any) -> Any:
         raise ValueError(f"z's index repeats {index[index.duplicated()][0]}. Merge those rows.")
     if not index.is_monotonic_increasing:
         raise ValueError("z's index is not sorted. Call z.sort_index() first.")
-    if isinstance(index, pd.DatetimeIndex) and (step := index.freq or index.inferred_freq):
-        return pd.tseries.frequencies.to_offset(step)
+    if isinstance(index, pd.DatetimeIndex) and (
+        step := pd.DatetimeIndex(index, freq=index.freq or "infer").freq
+    ):
+        return step
     periods = isinstance(index, pd.PeriodIndex)
-    steps = np.diff(index.asi8) if periods else index[1:] - index[:-1]  # pyright: ignore[reportAttributeAccessIssue]
-    uneven = steps > steps.min() * 1.001
+    steps: Any = np.diff(index.asi8) if periods else index[1:] - index[:-1]  # pyright: ignore[reportAttributeAccessIssue]
+    step: Any = steps.min()
+    uneven = steps > step * 1.001
     if uneven.any():
         raise ValueError(
             f"z's index is not evenly spaced: it skips after {index[np.argmax(uneven)]}. Add the "
             "missing rows with z.asfreq(...) or z.reindex(...), use a model for irregular times, "
             "or pass z.to_numpy() to count each row as one step."
         )
-    return steps.min()
+    return step
 
 
 def index_after(index: Any, steps: int) -> Any:

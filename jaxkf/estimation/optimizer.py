@@ -6,12 +6,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import paramax
 from jax import lax
 from jaxtyping import Array
 
+from jaxkf.core.arrays import non_negative
 from jaxkf.core.precision import Exact, cast, compiled, transformed
 from jaxkf.core.transforms import select
 from jaxkf.estimation.coordinates import flatten, only_parameters
@@ -40,7 +40,12 @@ def train(
     training, progress = _begin(task, optimizer=optimizer), Progress()
     for end in [steps] if transformed() else [*range(_STRETCH, steps, _STRETCH), steps]:
         training = _train(
-            task, training, key, np.asarray(float(end)), optimizer=optimizer, batch_size=batch_size
+            task,
+            training,
+            key,
+            non_negative(end, "max_iter"),
+            optimizer=optimizer,
+            batch_size=batch_size,
         )
         if not transformed():
             progress.show(f"step {training.steps} of {steps}")

@@ -208,6 +208,9 @@ class InvertibleMA(StationaryAR):
 
     sign = -1
 
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+
 
 class Covariance(Parameter):
     """A symmetric positive semidefinite matrix, or a stack of them."""

@@ -96,8 +96,13 @@ class Probing(NamedTuple):
             jnp.isfinite(trial.f), jnp.where(rise > 10, jnp.maximum(bend, rise), bend), 1e3
         )
         settled = (bend < 20) & ((bend > 1e-3) | (length >= reach)) | (self.trials >= 10)
-        measured = jnp.where(bend > 1e-20, jnp.minimum(length * bend**-0.5, 2 * reach), 0)
-        scale = jnp.where(here, measured, self.scale)
+        # With no curvature to go by, a slope must not pass for convergence.
+        size = jnp.maximum(jnp.abs(best.x[self.axis]), length)
+        unmeasured = jnp.where(jnp.abs(best.g[self.axis]) * size > 1e-10, size, 0)
+        measured = jnp.where(
+            jnp.isfinite(trial.f) & (bend > 1e-20), length * bend**-0.5, unmeasured
+        )
+        scale = jnp.where(here, jnp.minimum(measured, 2 * reach), self.scale)
         best = select(settled & (trial.f < best.f), trial, best)
         length = jnp.minimum(length * jnp.clip((0.05 / bend) ** 0.5, 1e-3, 1e3), reach)
         again = self._replace(step=jnp.sign(self.step) * length, trials=self.trials + 1)
@@ -121,7 +126,9 @@ class Descent(NamedTuple):
     @staticmethod
     def empty(scale: Array) -> "Descent":
         zero = jnp.zeros((), scale.dtype)
-        return Descent(scale, 0 * scale, _LBFGS.init(scale), scale, zero, zero, zero, jnp.int32(0))
+        memory = _LBFGS.init(scale)
+        memory = memory._replace(weights_memory=memory.weights_memory.astype(scale.dtype))  # pyright: ignore[reportAttributeAccessIssue]
+        return Descent(scale, 0 * scale, memory, scale, zero, zero, zero, jnp.int32(0))
 
     def aimed(self, best: Point, layout: Layout) -> "Descent":
         """With a new direction, if it has just taken a step."""

@@ -111,16 +111,17 @@ class _Cycle(Component):
 
     def parameters(self, z: Array) -> dict[str, Any]:
         frequency = _strongest_frequency(z) if self.period is None else 2 * np.pi / self.period
-        damping = Bounded(jnp.asarray(0.85, z.dtype), 0, 1)
+        damping = Bounded(jnp.asarray(0.85, z.dtype), 0, 1 - 1e-6)
         return {
             "frequency": Bounded(frequency, 0, np.pi),
             "damping": damping,
-            "variance": _share(z, "cycle", 0.2),
+            "variance": _share(z, "cycle", 0.7),
         }
 
     def block(self, p: dict[str, Array]) -> Block:
         A = p["damping"] * _rotation(p["frequency"], jnp)
-        return Block(A=A, Q=p["variance"] * np.eye(2), H=np.eye(1, 2), diffuse=False)
+        Q = p["variance"] * (1 - p["damping"] ** 2) * np.eye(2)
+        return Block(A=A, Q=Q, H=np.eye(1, 2), diffuse=False)
 
 
 def _strongest_frequency(z: Array) -> Array:
@@ -136,7 +137,8 @@ def cycle(period: float | None = None) -> Component:
     """A damped stochastic cycle, which starts stationary.
 
     `period`, in steps, is a first guess; by default it comes from the spectrum. Parameters:
-    `cycle.frequency` (2π over the period), `cycle.damping` and `cycle.variance`.
+    `cycle.frequency` (2π over the period), `cycle.damping`, and `cycle.variance`, which is that
+    of the cycle and not of its steps, so that an undamped cycle is an ordinary boundary.
     """
     if period is not None and not period >= 2:
         raise ValueError(f"period must be at least 2; got {period}.")

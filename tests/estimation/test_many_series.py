@@ -1,5 +1,8 @@
 """Many series: each on its own, or sharing parameters."""
 
+from functools import partial
+from operator import itemgetter
+
 import jax
 import numpy as np
 import optax
@@ -24,7 +27,7 @@ def test_each_gets_the_answer_that_it_gets_alone():
     result = kf.fit_each(LEVEL, series)
     ahead = result.forecast(2)
     for i in (0, 1, 150, 299):
-        alone, row = kf.fit(LEVEL, series[i]), lambda tree, i=i: jax.tree.map(lambda a: a[i], tree)
+        alone, row = kf.fit(LEVEL, series[i]), partial(jax.tree.map, itemgetter(i))
         pairs = [(row(result.params), alone.params), (row(result.std_errors), alone.std_errors)]
         pairs += [(result.bic[i], alone.bic), (ahead.cov[i], alone.forecast(2).cov)]
         for a, b in zip(*map(jax.tree.leaves, zip(*pairs, strict=True)), strict=True):

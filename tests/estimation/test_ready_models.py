@@ -83,7 +83,7 @@ def test_a_cycle_has_a_damped_cosine_for_its_autocovariance():
     params = {
         "cycle.frequency": 0.7,
         "cycle.damping": 0.9,
-        "cycle.variance": 0.19,
+        "cycle.variance": 1,
         "noise.variance": 0,
     }
     smoothed = kf.kalman_smoother(models.cycle().model(params), [None] * 2)
