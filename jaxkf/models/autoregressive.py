@@ -8,7 +8,6 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from scipy.linalg import block_diag
 
 from jaxkf.core.arrays import check_count
 from jaxkf.estimation.parameters import Covariance, InvertibleMA, Positive, StationaryAR
@@ -71,7 +70,9 @@ class _Sarima(Component):
     def parameters(self, z: Array) -> dict[str, Any]:
         check_one_column(z, "sarima")
         (p, _, q), (P, _, Q, s), w = self.order, self.seasonal, self._differenced(z)
-        gamma = autocovariances(centred(w), max(p, s * P))
+        # Without a constant, the AR part must carry any drift.
+        e = jnp.nan_to_num(w) if self._lags() and not self.constant else centred(w)
+        gamma = autocovariances(e, max(p, s * P))
         found: dict[str, Any] = {"variance": Positive(0.7 * variance(w, variance(z))[0])}
         for prefix, ar, ma, step in (("", p, q, 1), ("seasonal_", P, Q, s)):
             if ar:
@@ -95,13 +96,8 @@ class _Sarima(Component):
         # Harvey's r states of the ARMA part, then the series' last k values.
         r, k = max(len(phi), len(theta)), len(delta)
         H, latest = np.r_[1, np.zeros(r - 1), delta], np.arange(r + k) == r
-        A = block_diag(np.eye(r, k=1), np.eye(k, k=-1)) + np.outer(latest, H)
-        A = (
-            jnp.asarray(A, none.dtype)
-            + jnp.pad(phi[:, None], ((0, r + k - len(phi)), (0, r + k - 1)))
-            if len(phi)
-            else A
-        )
+        A = np.pad(np.eye(r, k=1), (0, k)) + np.pad(np.eye(k, k=-1), (r, 0)) + np.outer(latest, H)
+        A = jnp.asarray(A, none.dtype).at[: len(phi), 0].set(phi) if len(phi) else A
         theta = jnp.pad(theta, (0, r + k - len(theta)))
         offsets = (p["constant"] * latest, p["constant"][None]) if self.constant else ()
         return Block(

@@ -1,13 +1,13 @@
 """Motion whose highest derivative is a Wiener process, measured at any times."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from scipy.special import factorial
 
 from jaxkf.core.arrays import as_array, check_count, namespace, require
 from jaxkf.core.tables import seconds
@@ -70,7 +70,7 @@ class _Kinematic(Component):
     def block(self, p: dict[str, Array]) -> Block:
         q, k = p["spectral_density"], self.derivatives
         dt = jnp.asarray(1 if self.dt is None else self.dt, q.dtype)[..., None, None]
-        i, j = np.indices((k + 1, k + 1))
+        (i, j), factorial = np.indices((k + 1, k + 1)), np.vectorize(math.factorial)
         ahead, power = np.maximum(j - i, 0), 2 * k + 1 - i - j
         A = dt**ahead * ((j >= i) / factorial(ahead)).astype(q.dtype)
         Q = dt**power / (power * factorial(k - i) * factorial(k - j)).astype(q.dtype)

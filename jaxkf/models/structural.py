@@ -6,21 +6,18 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from scipy.linalg import block_diag
 
 from jaxkf.core.arrays import as_array, check_count
 from jaxkf.estimation.parameters import Bounded, Positive
 from jaxkf.models.component import Block, Component, check_one_column
 from jaxkf.models.statistics import centred, step_variance
 
+_TURN = np.array([[0.0, 1.0], [-1.0, 0.0]])
+
 
 def _share(z: Array, name: str, share: float) -> Positive:
     check_one_column(z, name)
     return Positive(share * step_variance(z)[0])
-
-
-def _rotation(angle: Any, xp: Any = np) -> Any:
-    return xp.array([[xp.cos(angle), xp.sin(angle)], [-xp.sin(angle), xp.cos(angle)]])
 
 
 class _Level(Component):
@@ -91,8 +88,8 @@ class _Fourier(Component):
         angles = 2 * np.pi * np.arange(1, self.harmonics + 1) / self.period
         # A wave of two steps has no phase, and so only one state.
         k = 2 * self.harmonics - (2 * self.harmonics == self.period)
-        A = np.asarray(block_diag(*map(_rotation, angles)))[:k, :k]
-        return Block(A=A, Q=p["variance"] * np.eye(k), H=np.resize([1, 0], (1, k)))
+        A = np.kron(np.diag(np.cos(angles)), np.eye(2)) + np.kron(np.diag(np.sin(angles)), _TURN)
+        return Block(A=A[:k, :k], Q=p["variance"] * np.eye(k), H=np.resize([1, 0], (1, k)))
 
 
 def fourier(period: float, harmonics: int) -> Component:
@@ -119,7 +116,7 @@ class _Cycle(Component):
         }
 
     def block(self, p: dict[str, Array]) -> Block:
-        A = p["damping"] * _rotation(p["frequency"], jnp)
+        A = p["damping"] * (jnp.cos(p["frequency"]) * np.eye(2) + jnp.sin(p["frequency"]) * _TURN)
         Q = p["variance"] * (1 - p["damping"] ** 2) * np.eye(2)
         return Block(A=A, Q=Q, H=np.eye(1, 2), diffuse=False)
 
