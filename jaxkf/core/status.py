@@ -172,6 +172,11 @@ def first_failure(*statuses: Status) -> Status:
     return Status(code)
 
 
+def first_in_batch(status: Status) -> Status:
+    """The status of the first member that failed, or success."""
+    return Status(status.code.reshape(-1, 3)[jnp.argmin(status.ok)])
+
+
 def nan_unless(ok: Bool[Array, ""], tree: T) -> T:
     """The tree, with NaN for its floating numbers unless `ok`."""
     return jax.tree.map(

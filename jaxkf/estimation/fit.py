@@ -140,16 +140,13 @@ def _estimate(
     searched, data = task, task.data
     if not transformed():
         spec, z = task.spec.simplified(np.asarray(data.z))
-        z = jax.device_put(z) if isinstance(data.z, jax.Array) else z
-        searched = (
-            task if spec is task.spec else Task(spec, dataclasses.replace(data, z=z), task.method)
-        )
+        if spec is not task.spec:
+            z = jax.device_put(z) if isinstance(data.z, jax.Array) else z
+            searched = Task(spec, dataclasses.replace(data, z=z), task.method)
     width = side_by_side(model.A.shape[-1] if model.A.ndim > 1 else 1, len(data.z))
     if optimizer is not None:
         state = train(searched, state, key, optimizer, batch_size, int(settings.max_iter))
     state, values, model, value, count = finish(task, run(searched, state, settings, width))
-    origin, ending = (
-        Origin(searched, state, settings, width),
-        (state.converged, state.iterations, state.status),
-    )
+    origin = Origin(searched, state, settings, width)
+    ending = state.converged, state.iterations, state.status
     return FitResult(model, value, count, *ending, values, task, origin, labels)

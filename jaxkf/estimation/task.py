@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkf.core.precision import cast, compiled
-from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless
+from jaxkf.core.status import Cause, Status, failure, first_failure, first_in_batch, nan_unless
 from jaxkf.core.transforms import refuse_derivative
 from jaxkf.estimation import search
 from jaxkf.estimation.coordinates import Layout, flatten, hide_static, layout, values_at
@@ -57,7 +57,7 @@ class Task(eqx.Module):
         """The sum over the series of one estimate."""
         options = {"method": self.method, "resolution": self.data.resolution}
         value, status = self.for_each_series(lambda m, z, _: evaluate(m, z, **options), values)
-        return value.sum(), Status(status.code.reshape(-1, 3)[jnp.argmin(status.ok)])
+        return value.sum(), first_in_batch(status)
 
     def model(self, values: Any) -> StateSpaceModel:
         """The model of one estimate; a stack, if its series have inputs of their own."""

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool
 
 from jaxkf.core.linalg import Matrix, mm, tr
 from jaxkf.kalman import blocks
-from jaxkf.kalman.forward import Factors
+from jaxkf.kalman.forward import Factors, covariance_inputs, repeated
 from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import lanes_of, recur
 from jaxkf.kalman.start import Moments
@@ -46,14 +46,11 @@ def backward(
     reused: Bool[Array, " blocks"],
 ) -> blocks.Sweep:
     """Sweep back over the blocks of a forward pass, each given as (steps, history)."""
-    matrices = (steps.A, steps.Q.cov, steps.H, steps.R.cov)
     n, columns = start.x.shape[:2]
-    N = jnp.zeros(
-        (n, n, lanes_of(start.P, matrices, steps.Q, steps.R, steps.observed)), steps.y.dtype
-    )
+    N = jnp.zeros((n, n, lanes_of(start.P, covariance_inputs(steps))), steps.y.dtype)
     r = jnp.zeros((n, columns, lanes_of(start, steps)), steps.y.dtype)
     # A block has the gains of the next one if the next one used them again.
-    repeats = None if any(a.ndim > 3 for a in matrices) else jnp.roll(reused, -1)
+    repeats = None if repeated(steps) is None else jnp.roll(reused, -1)
     return blocks.sweep(
         covariance_half, mean_half, Covariance(N), r, (steps, history), repeats, reverse=True
     )

@@ -9,7 +9,15 @@ from jaxtyping import Array, Float
 from jaxkf.core.arrays import check_count, optional_array
 from jaxkf.core.linalg import Matrix, mm, square_root
 from jaxkf.core.precision import as_key, compiled
-from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
+from jaxkf.core.status import (
+    Cause,
+    Status,
+    failure,
+    first_failure,
+    first_in_batch,
+    nan_unless,
+    raise_failure,
+)
 from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of, sizes
 from jaxkf.kalman.problem import Method, as_series, leading_out, series_shape
 from jaxkf.kalman.recurrences import recur
@@ -145,4 +153,4 @@ def _sample(
     if samples is None:
         return draw(key)
     paths, status = jax.vmap(draw)(jax.random.split(key, samples))
-    return paths, Status(status.code[jnp.argmin(status.ok)])
+    return paths, first_in_batch(status)

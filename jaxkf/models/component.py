@@ -182,10 +182,9 @@ class Sum(_Summable):
         return failure(Cause.CONSTANT, (jnp.nanmax(z, (0, 1)) == jnp.nanmin(z, (0, 1))).any())
 
     def simplified(self, z: np.ndarray) -> tuple[Spec, Any]:
-        component, reduced = self.components[0].reduced(z)
-        if len(self.components) > 1 or reduced is z:
-            return self, z
-        return Sum((component,), self.replaced), reduced
+        first, *others = self.components
+        component, reduced = (first, z) if others else first.reduced(z)
+        return self if reduced is z else Sum((component,), self.replaced), reduced
 
     def parts(self, params: Any) -> dict[str, Part]:
         found, end, dtype = {}, 0, jnp.result_type(*params.values())
