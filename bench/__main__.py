@@ -6,10 +6,14 @@ import platform
 
 import jax
 
-from bench import fitting, kalman, mixture
+from bench import fitting, framed, kalman, mixture
 from bench.timing import HEADER, measure
 
-SUITES = {suite.__name__: suite for module in (kalman, fitting, mixture) for suite in module.SUITES}
+SUITES = {
+    suite.__name__: suite
+    for module in (kalman, fitting, mixture, framed)
+    for suite in module.SUITES
+}
 
 
 def main():

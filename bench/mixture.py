@@ -1,4 +1,4 @@
-"""100,000 samples or queries. Times are for one EM iteration, or for one query."""
+"""Plain mixtures. Times are for one EM iteration, or for one query of 100,000."""
 
 import warnings
 
@@ -12,10 +12,18 @@ from bench.timing import Case
 N, ITERATIONS = 100_000, 10
 # The gmr package gives covariances one query at a time, so it gets only this many.
 LOOPED = 200
-SHAPES = [(3, 5), (3, 20), (8, 10), (5, 7), (11, 13), (16, 5), (16, 20)]
+SHAPES = [
+    (3, 5, 30_000),
+    (3, 20, N),
+    (8, 10, N),
+    (5, 7, 1_000_000),
+    (11, 13, N),
+    (16, 5, N),
+    (16, 20, 30_000),
+]
 
 
-def clusters(D, K, dtype):
+def clusters(D, K, dtype, N=N):
     """Simulated clusters with random covariances, and a start for EM."""
     rng = np.random.default_rng(D + K)
     means, roots = 3 * rng.normal(size=(K, D)), rng.normal(size=(K, D, 2 * D)) / (2 * D) ** 0.5
@@ -63,18 +71,20 @@ def gmmx_em(x, start):
 
 
 def em64(chosen):
-    for D, K in SHAPES[chosen]:
-        given = clusters(D, K, np.float64)
+    for D, K, N in SHAPES[chosen]:
+        given = clusters(D, K, np.float64, N)
         peers = {"sklearn": lambda given=given: sklearn_em(*given)}
-        yield Case("EM, float64", f"D={D} K={K}", our_em(*given), peers, 5, ITERATIONS)
+        yield Case("EM, float64", f"D={D} K={K} N={N:,}", our_em(*given), peers, 10, ITERATIONS)
 
 
 def em32(chosen):
-    for D, K in SHAPES[chosen]:
-        x, start = clusters(D, K, np.float32)
+    for D, K, N in SHAPES[chosen]:
+        x, start = clusters(D, K, np.float32, N)
         given = jnp.asarray(x), start
         peers = {"gmmx": lambda given=given: gmmx_em(*given)}
-        yield Case("EM, float32", f"D={D} K={K}", our_em(*given), peers, 5, ITERATIONS, 1e-3)
+        yield Case(
+            "EM, float32", f"D={D} K={K} N={N:,}", our_em(*given), peers, 5, ITERATIONS, 1e-3
+        )
 
 
 def gmr_cases(D, K, inputs):

@@ -27,6 +27,11 @@ class Case:
     """Our answer on the peers' input, where ours is timed on a harder one."""
 
 
+def installed(name):
+    """A contender that is no package has a name in parentheses."""
+    return name.startswith("(") or importlib.util.find_spec(name)
+
+
 def seconds(function):
     start = time.perf_counter()
     answer = jax.block_until_ready(function())
@@ -57,7 +62,7 @@ def measure(case, budget):
     contenders, first = {"jaxkf": case.ours}, {}
     first["jaxkf"], answer = seconds(case.ours)
     answer = case.comparable() if case.comparable else answer
-    missing = [name for name in case.peers if not importlib.util.find_spec(name)]
+    missing = [name for name in case.peers if not installed(name)]
     for name, load in case.peers.items():
         if name not in missing:
             contenders[name] = load()
@@ -70,7 +75,7 @@ def measure(case, budget):
                 times[name].append(seconds(function)[0])
     ours = min(times.pop("jaxkf")) / case.units
     best = {name: min(found) / (case.peer_units or case.units) for name, found in times.items()}
-    peers = [f"{name} {duration(t)}" for name, t in best.items()]
+    peers = [f"{name.strip('()')} {duration(t)}" for name, t in best.items()]
     peers += [f"{name} is not installed" for name in missing]
     ratio, target, firsts = "", "", f"{first['jaxkf']:.1f} s"
     if best:

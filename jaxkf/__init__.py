@@ -39,9 +39,14 @@ from jaxkf.kalman.sampling import sample_posterior as sample_posterior
 from jaxkf.kalman.sampling import simulate as simulate
 from jaxkf.kalman.smoother import SmootherResult as SmootherResult
 from jaxkf.kalman.smoother import kalman_smoother as kalman_smoother
-from jaxkf.mixture.em import EMResult as EMResult
 from jaxkf.mixture.em import em as em
+from jaxkf.mixture.em import em_step as em_step
+from jaxkf.mixture.factors import TPMFA as TPMFA
+from jaxkf.mixture.factors import TPMPPCA as TPMPPCA
 from jaxkf.mixture.frames import Frames as Frames
 from jaxkf.mixture.gmm import GMM as GMM
 from jaxkf.mixture.gmm import TPGMM as TPGMM
 from jaxkf.mixture.gmm import gmr as gmr
+from jaxkf.mixture.loop import EMResult as EMResult
+from jaxkf.mixture.loop import EMStep as EMStep
+from jaxkf.mixture.parametric import PGMM as PGMM

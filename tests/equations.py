@@ -71,3 +71,58 @@ def gmr(*arguments):
     mean = h @ means
     second = sum(w * (cov + np.outer(m, m)) for w, m, cov in zip(h, means, covs, strict=True))
     return mean, second - np.outer(mean, mean)
+
+
+def factor_covs(loadings, noise):
+    """Eq. 54; isotropic noise is (K, P)."""
+    noise = noise if noise.ndim == 3 else noise[..., None]
+    return loadings @ loadings.swapaxes(-1, -2) + noise[..., None] * np.eye(loadings.shape[-2])
+
+
+def mfa_step(weights, means, loadings, noise, X):
+    """Eqs. 57 to 63."""
+    covs, d = factor_covs(loadings, noise), loadings.shape[-1]
+    weights, means, S = m_step(e_step(weights, means, covs, X)[0], X)
+    new, psi = np.empty_like(loadings), np.empty_like(noise)
+    for at in np.ndindex(means.shape[:2]):
+        B = loadings[at].T @ np.linalg.inv(covs[at])
+        new[at] = S[at] @ B.T @ np.linalg.inv(np.eye(d) - B @ loadings[at] + B @ S[at] @ B.T)
+        psi[at] = np.diag(S[at] - new[at] @ B @ S[at])
+    return weights, means, new, psi
+
+
+def mppca_step(weights, means, loadings, noise, X):
+    """Eqs. 64 to 68."""
+    D, d = loadings.shape[-2:]
+    weights, means, S = m_step(e_step(weights, means, factor_covs(loadings, noise), X)[0], X)
+    new, sigma = np.empty_like(loadings), np.empty_like(noise)
+    for at in np.ndindex(noise.shape):
+        L = loadings[at]
+        inverse = np.linalg.inv(L.T @ L + np.eye(d) * noise[at])
+        new[at] = S[at] @ L @ np.linalg.inv(np.eye(d) * noise[at] + inverse @ L.T @ S[at] @ L)
+        sigma[at] = np.trace(S[at] - S[at] @ L @ inverse @ new[at].T) / D
+    return weights, means, new, sigma
+
+
+def pgmm_terms(weights, maps, covs, x, features):
+    """The logarithm of the numerator of eq. 76, (N, K)."""
+    Q = np.column_stack([features, np.ones(len(x))])
+    parts = zip(weights, maps, covs, strict=True)
+    return np.array(
+        [np.log(w) + multivariate_normal(cov=C).logpdf(x - Q @ Z.T) for w, Z, C in parts]
+    ).T
+
+
+def pgmm_step(weights, maps, covs, x, features):
+    """Eqs. 76 to 80."""
+    terms, Q = (
+        pgmm_terms(weights, maps, covs, x, features),
+        np.column_stack([features, np.ones(len(x))]),
+    )
+    h = np.exp(terms - logsumexp(terms, axis=1, keepdims=True))
+    maps, covs = np.empty_like(maps), np.empty_like(covs)
+    for i in range(len(weights)):
+        maps[i] = (h[:, i] * x.T) @ Q @ np.linalg.inv((h[:, i] * Q.T) @ Q)
+        residuals = x - Q @ maps[i].T
+        covs[i] = (h[:, i] * residuals.T) @ residuals / h[:, i].sum()
+    return h.sum(0) / len(x), maps, covs

@@ -16,6 +16,8 @@ def as_array(value: Any, name: str) -> Any:
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
     ):
         value = jax.numpy.asarray(value)
+    if isinstance(value, np.memmap):
+        value = np.asarray(value)
     if isinstance(value, jax.Array) or type(value) is np.ndarray:
         if value.dtype.kind in "fiubV":  # bfloat16 has kind V
             return value

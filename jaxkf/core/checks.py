@@ -24,6 +24,12 @@ def finite(array: Array, name: str, *, rows: bool = False) -> tuple[Array, Statu
     return jnp.where(bad, 0, array), failure(Cause.NOT_FINITE, bad if rows else bad.any(), name)
 
 
+def positive(array: Array, name: str) -> tuple[Array, Status]:
+    """Check for finite numbers above zero."""
+    bad = ~(jnp.isfinite(array) & (array > 0))
+    return jnp.where(bad, 1, array), failure(Cause.NOT_POSITIVE, bad, name)
+
+
 def covariance(
     array: Float[Array, "*stack n n"], name: str, *, definite: bool = False
 ) -> tuple[Float[Array, "*stack n n"], Status]:

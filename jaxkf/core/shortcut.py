@@ -19,9 +19,6 @@ from jax.interpreters import ad, batching, mlir
 
 T = TypeVar("T")
 
-_primitive = Primitive("jaxkf_shortcut")
-_primitive.multiple_results = True
-
 
 def shortcut(function: Callable[..., T]) -> Callable[..., T]:
     """Evaluate `function(*args, fast=True)`, and differentiate `function(*args, fast=False)`.
@@ -29,13 +26,24 @@ def shortcut(function: Callable[..., T]) -> Callable[..., T]:
     The two must agree to rounding. Keywords are static options. Every array, in and out, is
     floating and has lanes as its last axis.
     """
+    return _wrap(_in_lanes, function)
 
+
+def in_turns(function: Callable[..., T]) -> Callable[..., T]:
+    """On a CPU, make `vmap` of this function a loop over the members. Keywords are static options.
+
+    Each member's work then stays in cache, and none waits for a slower one to converge.
+    """
+    return _wrap(_in_turns, lambda *args, fast, **options: function(*args, **options))
+
+
+def _wrap(primitive: Primitive, function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> T:
         leaves, structure = jax.tree.flatten(args)
         task = (function, structure, tuple(options.items()))
         result = jax.tree.structure(_run.eval_shape(_abstract(leaves), task, True))
-        return jax.tree.unflatten(result, _primitive.bind(*leaves, task=task))
+        return jax.tree.unflatten(result, primitive.bind(*leaves, task=task))
 
     return call
 
@@ -73,7 +81,7 @@ def _differentiate(primals: Any, tangents: Any, *, task: Any) -> tuple[Any, Any]
     return jax.jvp(plain, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _batch(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], list[int | None]]:
+def _batch_in_lanes(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], list[int | None]]:
     # The members of this vmap and the lanes of any inner one are merged into one axis.
     pairs = list(zip(arrays, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
@@ -93,13 +101,36 @@ def _batch(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], list[int | 
         return array[..., : single.shape[-1]], array.ndim - 2
 
     singles = [jax.ShapeDtypeStruct(a.shape[:-2] + a.shape[-1:], a.dtype) for a in split]
-    results = _primitive.bind(*map(merge, split), task=task)
+    results = _in_lanes.bind(*map(merge, split), task=task)
     results = list(map(unmerge, results, _shapes(*singles, task=task)))
     return [array for array, _ in results], [axis for _, axis in results]
 
 
-_primitive.def_impl(_evaluate)
-_primitive.def_abstract_eval(_shapes)
-mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=True))
-ad.primitive_jvps[_primitive] = _differentiate
-batching.primitive_batchers[_primitive] = _batch
+def _batch_in_turns(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], list[int]]:
+    stacks = [
+        None if i is None else jnp.moveaxis(a, i, 0) for a, i in zip(arrays, axes, strict=True)
+    ]
+
+    def member(rows: list[Any]) -> list[Any]:
+        leaves = [a if row is None else row for a, row in zip(arrays, rows, strict=True)]
+        return _in_turns.bind(*leaves, task=task) if alone else _evaluate(*leaves, task=task)
+
+    # With several devices the batch may be sharded, and a loop would gather it.
+    alone = jax.default_backend() == "cpu" and jax.device_count() == 1
+    results = jax.lax.map(member, stacks) if alone else jax.vmap(member)(stacks)
+    return results, [0] * len(results)
+
+
+def _define(name: str, batch: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_evaluate)
+    primitive.def_abstract_eval(_shapes)
+    mlir.register_lowering(primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+    ad.primitive_jvps[primitive] = _differentiate
+    batching.primitive_batchers[primitive] = batch
+    return primitive
+
+
+_in_lanes = _define("jaxkf_shortcut", _batch_in_lanes)
+_in_turns = _define("jaxkf_in_turns", _batch_in_turns)

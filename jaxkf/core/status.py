@@ -44,6 +44,7 @@ class Cause(enum.IntEnum):
     OUT_OF_RANGE = enum.auto()
     NO_DATA = enum.auto()
     CONSTANT = enum.auto()
+    NOT_POSITIVE = enum.auto()
 
 
 _FLOAT64 = "work in float64 (pass NumPy float64 arrays, or enable jax_enable_x64)"
@@ -101,12 +102,14 @@ _MESSAGES = {
         "diffuse states."
     ),
     Cause.CONSTANT: "z is constant, so its likelihood grows without bound as the variances shrink.",
+    Cause.NOT_POSITIVE: "{name} must be finite and above zero{at}.",
 }
 
 _NAMES = (
     *("", "A", "W", "Q", "H", "U", "R", "x0", "P0", "state_offset", "measurement_offset", "z"),
     *("start", "F", "L", "q", "dt", "X", "x", "weights", "means", "covs", "sample_weights"),
-    *("frames.A", "frames.b", "the query", "phase"),
+    *("frames.A", "frames.b", "the query", "phase", "loadings", "noise", "maps", "features"),
+    *("matrix", "offset"),
 )
 _STEPWISE = _NAMES.index("X")
 

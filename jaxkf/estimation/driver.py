@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,35 +9,14 @@ import jax
 import numpy as np
 
 from jaxkf.core.precision import transformed
+from jaxkf.core.progress import Progress
 from jaxkf.estimation.search import Search
 from jaxkf.estimation.task import Settings, Task, advance
 
-# Seconds of work, compilation apart, before a fit shows its progress.
-_QUIET = 3.0
 # The measurements that one search evaluates before it first returns to Python.
 _FIRST_STRETCH = 20_000
 # The turns that a batch takes at a time, and after which a series counts as slow.
 _TURNS, _STRAGGLING = 6, 60
-
-
-class Progress:
-    """One line on standard error, which appears only when the work has gone on for a while."""
-
-    def __init__(self) -> None:
-        self.began: float | None = None
-        self.shown = 0.0
-
-    def show(self, text: str) -> None:
-        now = time.monotonic()
-        self.began = now if self.began is None else self.began
-        pause = 0.5 if sys.stderr.isatty() else 10
-        if now - self.began >= _QUIET and (not self.shown or now - self.shown > pause):
-            print(f"\rjaxkf: {text:<60}", end="", file=sys.stderr, flush=True)
-            self.shown = now
-
-    def close(self) -> None:
-        if self.shown:
-            print(file=sys.stderr)
 
 
 def _for(settings: Settings, turns: float) -> Settings:

@@ -13,9 +13,9 @@ from jaxtyping import Array
 
 from jaxkf.core.arrays import non_negative
 from jaxkf.core.precision import Exact, cast, compiled, transformed
+from jaxkf.core.progress import Progress
 from jaxkf.core.transforms import select
 from jaxkf.estimation.coordinates import flatten, only_parameters
-from jaxkf.estimation.driver import Progress
 from jaxkf.estimation.search import Search
 from jaxkf.estimation.task import Task
 

@@ -1,26 +1,27 @@
 """Models for an optax loop of one's own."""
 
+import dataclasses
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import paramax
 
-from jaxkf.estimation.parameters import Covariance, Fixed, Free, Weights
+from jaxkf.estimation.parameters import Covariance, Fixed, Free, Positive, Weights
 from jaxkf.estimation.spec import as_masks, free_arrays, with_arrays
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.mixture.base import Mixture
 
 T = TypeVar("T")
 
-_MIXTURE_ARRAYS = {"weights": Weights, "means": Free, "covs": Covariance}
+_CONSTRAINED = {"weights": Weights, "covs": Covariance, "noise": Positive}
 
 
-def trainable(model: T, free: Any) -> T:
+def trainable(model: T, free: Any = None) -> T:
     """A tree of unconstrained arrays that `unwrap` turns into a valid model, whatever they hold.
 
-    `free` is as for `fit`; for a mixture it names any of weights, means and covs. The other
-    arrays get a zero gradient, so only weight decay can move them.
+    `free` is as for `fit`; for a mixture it names any of its arrays, and by default all. The
+    other arrays get a zero gradient, so only weight decay can move them.
 
     >>> import jaxkf as kf
     >>> tree = kf.trainable(kf.StateSpaceModel(A=1, H=1, Q=4, R=1, P0=1), free=("A", "Q"))
@@ -28,13 +29,16 @@ def trainable(model: T, free: Any) -> T:
     4.0
     """
     if isinstance(model, StateSpaceModel):
+        if free is None:
+            raise ValueError('free must name the arrays to train, such as ("Q", "R").')
         return with_arrays(jax.tree.map(Fixed, model), free_arrays(model, free))  # pyright: ignore[reportReturnType]
     if not isinstance(model, Mixture):
         raise ValueError(f"model must be a StateSpaceModel or a mixture; got {type(model)}.")
-    masks = as_masks(free, tuple(_MIXTURE_ARRAYS))
+    names = tuple(field.name for field in dataclasses.fields(model))
+    masks = as_masks(names if free is None else free, names)
     if any(mask is not None for mask in masks.values()):
         raise ValueError("A mixture's arrays are free as a whole; give their names, not masks.")
-    params = [_MIXTURE_ARRAYS[name](getattr(model, name)) for name in masks]
+    params = [_CONSTRAINED.get(name, Free)(getattr(model, name)) for name in masks]
     return eqx.tree_at(
         lambda m: [getattr(m, name) for name in masks], jax.tree.map(Fixed, model), params
     )

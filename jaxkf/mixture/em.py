@@ -1,49 +1,26 @@
-"""The EM loop, for every covariance structure."""
+"""Expectation-maximization, on samples in memory or read again at each pass."""
 
 import dataclasses
 import warnings
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array
 
-from jaxkf.core.arrays import as_array, check_count, non_negative, optional_array
-from jaxkf.core.precision import compiled, eps, transformed
-from jaxkf.core.status import (
-    Cause,
-    ConvergenceWarning,
-    Status,
-    failure,
-    first_failure,
-    nan_unless,
-    raise_failure,
-)
+from jaxkf.core.arrays import check_count, non_negative
+from jaxkf.core.precision import as_key, compiled, transformed
+from jaxkf.core.shortcut import in_turns
+from jaxkf.core.status import ConvergenceWarning, Status, raise_failure
 from jaxkf.core.transforms import refuse_derivative
-from jaxkf.mixture.base import Mixture, Ridge, Step, check_single, with_frame_axis
-from jaxkf.mixture.samples import survey
-
-M = TypeVar("M", bound=Mixture)
-
-
-class EMResult(eqx.Module, Generic[M]):
-    """A fitted mixture, and how it was reached."""
-
-    model: M
-    log_likelihood: Float[Array, ""]
-    """Of `model`, summed over the samples with their weights."""
-    history: Float[Array, " iterations"]
-    """The log-likelihood after each iteration. Under a transformation the last value repeats
-    up to `max_iter`."""
-    iterations: Int[Array, ""]
-    converged: Bool[Array, ""]
-    """Whether `tol` was met; False with `tol=None`."""
-    collapsed: Bool[Array, " K"]
-    """Components that are empty, or whose samples do not span every dimension."""
-    status: Status
+from jaxkf.mixture import loop, streamed
+from jaxkf.mixture.base import Mixture, check_data, initial
+from jaxkf.mixture.loop import EMResult, EMStep, M, Setting, State
+from jaxkf.mixture.samples import Data
+from jaxkf.mixture.stream import Stream, as_samples
+from jaxkf.mixture.survey import tally
 
 
 def em(
@@ -54,19 +31,28 @@ def em(
     tol: float | None = 1e-5,
     reg: Any = None,
     sample_weights: Any = None,
+    features: Any = None,
+    n_init: int = 1,
+    key: Any = None,
     throw: bool = True,
 ) -> EMResult[M]:
     """Fit a mixture by expectation-maximization.
 
     Args:
         start: the mixture to start from, such as `TPGMM.init` gives.
-        X: the samples, (N, D) for a `GMM` and (N, P, D) for a `TPGMM`.
+        X: the samples, (N, D), or (N, P, D) for a mixture with frames. A `np.memmap`, or a
+            function that yields chunks, is read again at each pass. A chunk is an array, or a
+            dict with `X` and any of `sample_weights` and `features`.
         max_iter: the most iterations to run.
         tol: stop when the mean log-likelihood changes by less. None runs exactly `max_iter`
             iterations, which can be differentiated.
         reg: each variance of a component grows by this share of itself: by default 1e-6, or
             1.2e-5 in float32. Above 0, a variance also has a floor (see the manual).
         sample_weights: (N,). A row of weight 0 is ignored, whatever it holds.
+        features: (N, q), the situation of each sample, for a `PGMM`.
+        n_init: how many starts to run: `start`, and others by k-means++. The result is the
+            likeliest of those with the fewest collapsed components.
+        key: the PRNG key for those other starts; a fixed one by default.
         throw: raise `NumericalError` on failure, and warn if `tol` is not met. Otherwise, and
             under any transformation, read `status` and `converged`.
 
@@ -75,16 +61,17 @@ def em(
     >>> np.sort(kf.em(kf.GMM.init(x, n_components=2), x).model.weights).round(3)
     array([0.1, 0.9])
     """
-    if not isinstance(start, Mixture):
-        raise ValueError(f"start must be a mixture, such as GMM.init gives; got {type(start)}.")
-    result = _fit(
-        start,
-        as_array(X, "X"),
-        optional_array(sample_weights, "sample_weights"),
-        None if reg is None else non_negative(reg, "reg"),
-        None if tol is None else non_negative(tol, "tol"),
-        max_iter=check_count(max_iter, "max_iter"),
-    )
+    data = as_samples(Data(X, sample_weights, features))
+    max_iter, n_init = check_count(max_iter, "max_iter"), check_count(n_init, "n_init")
+    options = _options(start, reg, tol)
+    starts = start
+    if n_init > 1:
+        subset = data.subset()._replace(phase=None) if isinstance(data, Stream) else data
+        key = jax.random.key(0) if key is None else as_key(key)
+        starts, status = _with_others(start, subset, key, count=n_init - 1)
+        raise_failure(status, throw)
+    run = streamed.run if isinstance(data, Stream) else _run
+    result = run(starts, data, *options, max_iter=max_iter, many=n_init > 1, end=loop.finish)
     if transformed() or not throw:
         return result
     raise_failure(result.status)
@@ -97,77 +84,70 @@ def em(
     return dataclasses.replace(result, history=jax.device_put(history) if on_device else history)
 
 
-class _State(NamedTuple):
-    """A model that has been scored, with the step that scored it."""
+def em_step(
+    model: M,
+    X: Any,
+    *,
+    reg: Any = None,
+    sample_weights: Any = None,
+    features: Any = None,
+    throw: bool = True,
+) -> EMStep[M]:
+    """One E-step and one M-step, for a loop of your own. The arguments are those of `em`.
 
-    iterations: Array
-    model: Any
-    collapsed: Array
-    step: Step
-    converged: Array
-    history: Array
+    >>> import jaxkf as kf
+    >>> kf.em_step(kf.GMM([1.0], [[0.0]], [[[1.0]]]), [[1.0], [5.0]], reg=0).model.covs
+    array([[[4.]]])
+    """
+    data = as_samples(Data(X, sample_weights, features))
+    run = streamed.run if isinstance(data, Stream) else _run
+    step = run(
+        model, data, *_options(model, reg, None), max_iter=0, many=False, end=loop.finish_step
+    )
+    raise_failure(step.status, throw)
+    return step
+
+
+def _options(start: Any, reg: Any, tol: Any) -> tuple[Any, Any]:
+    if not isinstance(start, Mixture):
+        raise ValueError(f"start must be a mixture, such as GMM.init gives; got {type(start)}.")
+    return (
+        None if reg is None else non_negative(reg, "reg"),
+        None if tol is None else non_negative(tol, "tol"),
+    )
 
 
 @compiled
-def _fit(
-    start: Mixture,
-    X: Array,
-    weights: Array | None,
-    reg: Array | None,
-    tol: Array | None,
-    *,
-    max_iter: int,
-) -> EMResult:
-    check_single(start, "em")
-    shape = start.sample_shape
-    if X.shape[1:] != shape:
-        fits = ", ".join(map(str, shape))
-        raise ValueError(f"X must have shape (N, {fits}) for this mixture; got {X.shape}.")
+def _with_others(start: Mixture, data: Data, key: Array, *, count: int) -> tuple[Any, Status]:
+    """A stack of starts. If the given one is no mixture, none of them is."""
+    check_data(start, data, "em")
+    options: Any = {"cls": type(start), "K": len(start.weights), "n_factors": start.n_factors}
+    others = jax.vmap(lambda key: initial(data, key, **options)[0])(jax.random.split(key, count))
+    status = start._checked()[1]
+    stack = lambda a, b: jnp.concatenate([a[None], jnp.where(status.ok, b, a)])  # noqa: E731
+    return jax.tree.map(stack, start, others), status
+
+
+@in_turns
+def _fit(start: Mixture, data: Data, reg: Any, tol: Any, *, max_iter: int, end: Any) -> Any:
+    check_data(start, data, "em")
+    setting = Setting.of(start, *tally(data), reg, tol)
+
+    def iterate(state: State) -> State:
+        return loop.advance(state, setting, *loop.expect(state.next, data, setting))
+
+    state = loop.begin(start, data, setting, max_iter)
+    if tol is None:
+        return end(lax.fori_loop(0, max_iter + 1, lambda _, state: iterate(state), state), setting)
+    return end(lax.while_loop(loop.unfinished, iterate, state), setting)
+
+
+@compiled
+def _run(starts: Any, data: Data, reg: Any, tol: Any, *, many: bool, **options: Any) -> Any:
     if tol is not None:
-        start, X, weights, reg = refuse_derivative(
-            (start, X, weights, reg),
+        starts, data, reg = refuse_derivative(
+            (starts, data, reg),
             "em has a derivative only for a fixed number of iterations: pass tol=None.",
         )
-    start, start_status = start._checked()
-    samples, found = survey(with_frame_axis(X, shape), weights)
-    status = first_failure(found.status, start_status)
-    start, ridge = start._shifted(-samples.centre), Ridge.of(reg, found)
-
-    def iterate(state: _State) -> _State:
-        i, last = state.iterations + 1, state.step
-        step = last.model._step(samples, ridge)
-        change = jnp.abs(step.log_likelihood - last.log_likelihood)
-        rounding = 2 * eps(X) * jnp.abs(step.log_likelihood)
-        met = jnp.array(False) if tol is None else (i > 0) & (change <= tol * found.mass + rounding)
-        history = state.history.at[i].set(step.log_likelihood)
-        return _State(i, last.model, last.collapsed, step, met, history)
-
-    def unfinished(state: _State) -> Array:
-        sound = status.ok & jnp.isfinite(state.step.log_likelihood) & ~state.step.singular.any()
-        return sound & ~state.converged & (state.iterations < max_iter)
-
-    # The first round scores the start, so that the step is compiled only once.
-    none, history = jnp.zeros(start.weights.shape, bool), jnp.zeros(max_iter + 1, X.dtype)
-    step = Step(history[0], start, none, none)
-    state = _State(jnp.int32(-1), start, none, step, jnp.array(False), history)
-    if tol is None:
-        state, singular = lax.scan(
-            lambda state, _: (state := iterate(state), state.step.singular),
-            state,
-            length=max_iter + 1,
-        )
-        singular = singular.any(0)
-    else:
-        state = lax.while_loop(unfinished, iterate, state)
-        singular = state.step.singular
-    value = state.step.log_likelihood
-    status = first_failure(
-        status,
-        failure(Cause.NOT_DEFINITE, singular, "covs"),
-        failure(Cause.OVERFLOW, ~jnp.isfinite(value)),
-    )
-    history = jnp.where(jnp.arange(max_iter) < state.iterations, state.history[1:], value)
-    model = state.model._shifted(samples.centre)
-    iterations, converged = jnp.maximum(state.iterations, 0), state.converged & status.ok
-    result = EMResult(model, value, history, iterations, converged, state.collapsed, status)
-    return nan_unless(status.ok, result)
+    found = loop.each(lambda start: _fit(start, data, reg, tol, **options), many)(starts)
+    return loop.best(found) if many else found

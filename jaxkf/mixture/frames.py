@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core import checks
 from jaxkf.core.arrays import as_array
-from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, symmetric, tr, triangularize
+from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangularize
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
 
@@ -122,11 +122,10 @@ def product(
     m = mm(frames.A, means[..., None, None]) + (frames.b - frames.b[0])
     M = mm(W[..., None], frames.inverse)
     equations = join([M, mm(M, m - m[:, :1])])
-    L, _, steps = triangularize(tr(equations.reshape(K, P * D, D + 1, -1)), D)
-    lengths = diagonal(L[:, :D])
-    root = steps[:, :D] / jnp.where(lengths > 0, lengths, 1)
+    solved = triangularize(tr(equations.reshape(K, P * D, D + 1, -1)), D)
+    root, _ = solved.whitening()
     # A rounding's worth more variance keeps a very thin, slanted covariance positive definite.
     cov = symmetric(mm(tr(root), root)) * (1 + 2 * D * eps(W) * eye(D, W))
-    mean = m[:, 0] - tr(steps[:, D:]) + frames.b[0]
+    mean = m[:, 0] - tr(solved.steps[:, D:]) + frames.b[0]
     stack = lambda a: jnp.moveaxis(a, -1, 0).reshape(*frames.steps, *np.shape(a)[:-1])  # noqa: E731
     return stack(mean[:, :, 0]), stack(cov)

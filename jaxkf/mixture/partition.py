@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,66 +11,68 @@ from jaxtyping import Array, Float
 
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure
-from jaxkf.mixture.moments import occupied, reciprocal
-from jaxkf.mixture.samples import Chunk, Samples, Survey, fold
-
-# Gives each sample of a chunk's weight to one component, as responsibilities (K, c).
-Partition = Callable[[Chunk], Array]
+from jaxkf.mixture.moments import reciprocal, unless_empty
+from jaxkf.mixture.samples import Chunk, Data, columns, fold
+from jaxkf.mixture.survey import Survey
 
 _LLOYD_STEPS = 10
 
 
-def _one_hot(labels: Array, K: int, chunk: Chunk) -> Float[Array, "K c"]:
-    return jnp.where(labels == jnp.arange(K)[:, None], chunk.weights, 0)
+class Partition(NamedTuple):
+    """Gives each sample of a chunk's weight to one of K components, as responsibilities."""
+
+    K: int
+    label: Callable[[Chunk], Array]
+
+    def __call__(self, chunk: Chunk) -> Float[Array, "K c"]:
+        return jnp.where(self.label(chunk) == jnp.arange(self.K)[:, None], chunk.weights, 0)
 
 
-def by_phase(phase: Array, samples: Samples, K: int) -> tuple[Partition, Status]:
+def by_phase(data: Data, K: int) -> tuple[Partition, Status]:
     """K equal spans of time."""
-    N = len(samples.X)
-    if phase.shape != (N,):
-        raise ValueError(f"phase must have shape {(N,)}, one for each row of X; got {phase.shape}.")
-    used = jnp.full(N, True) if samples.weights is None else samples.weights > 0
+    phase, weights = data.phase, data.sample_weights
+    used = jnp.full(len(phase), True) if weights is None else weights > 0
     first, last = phase.min(where=used, initial=jnp.inf), phase.max(where=used, initial=-jnp.inf)
-    position = (phase - first) / jnp.where(last > first, last - first, 1)
-    # Evenly spaced samples fall on the edges, and must take the same side in any units.
-    labels = jnp.minimum(jnp.floor(K * (position + eps(phase) ** 0.67)), K - 1)
-    status = failure(Cause.NOT_FINITE, used & ~jnp.isfinite(phase), "phase")
-    return lambda chunk: _one_hot(labels[chunk.rows], K, chunk), status
+
+    def label(chunk: Chunk) -> Array:
+        position = (chunk.phase - first) / jnp.where(last > first, last - first, 1)
+        # Evenly spaced samples fall on the edges, and must take the same side in any units.
+        return jnp.minimum(jnp.floor(K * (position + eps(phase) ** 0.67)), K - 1)
+
+    return Partition(K, label), failure(Cause.NOT_FINITE, used & ~jnp.isfinite(phase), "phase")
 
 
-def by_distance(key: Array, samples: Samples, survey: Survey, K: int) -> Partition:
-    """k-means from a greedy k-means++ start, with each column in its own standard deviations."""
-    samples = lax.stop_gradient(samples)
-    _, P, D = samples.X.shape
-    precision = 1 / survey.variances[..., None]
+def by_distance(key: Array, data: Data, survey: Survey, K: int) -> Partition:
+    """k-means from a greedy k-means++ start, in the survey's scales. Features take no part."""
+    data, survey = lax.stop_gradient((data, survey))
+    P, D = len(survey.centre), data.X.shape[-1]
+    precision = 1 / survey.variances[:, :D, None]
 
     def distances(centres: Float[Array, "k P D"], x: Float[Array, "P D c"]) -> Float[Array, "k c"]:
-        return ((x - centres[..., None]) ** 2 * precision).sum((1, 2))
+        return ((x[:, :D] - centres[..., None]) ** 2 * precision).sum((1, 2))
 
-    def nearest(centres: Array, chunk: Chunk) -> Array:
-        return _one_hot(distances(centres, chunk.x).argmin(0), K, chunk)
+    def nearest(centres: Array) -> Partition:
+        return Partition(K, lambda chunk: distances(centres, chunk.x).argmin(0))
 
     def lloyd(_: Array, centres: Array) -> Array:
-        def add(carry: tuple[Array, Array], chunk: Chunk) -> tuple[Array, Array]:
-            h = nearest(centres, chunk)
-            return carry[0] + h.sum(-1), carry[1] + jnp.einsum("kc,pdc->kpd", h, chunk.x)
+        def measure(chunk: Chunk) -> tuple[Array, Array]:
+            h = nearest(centres)(chunk)
+            return h.sum(-1), jnp.einsum("kc,pdc->kpd", h, chunk.x[:, :D])
 
-        zeros = (jnp.zeros(K, centres.dtype), jnp.zeros_like(centres))
-        mass, sums = fold(add, zeros, samples, K * P * D)
-        mass = mass[:, None, None]
-        return jnp.where(occupied(mass), sums * reciprocal(mass), centres)
+        mass, sums = fold(measure, survey.samples(data), K * P * D)
+        return unless_empty(mass, sums * reciprocal(mass)[:, None, None], centres)
 
-    centres = lax.fori_loop(0, _LLOYD_STEPS, lloyd, _spread_out(key, samples, K, distances))
-    return lambda chunk: nearest(centres, lax.stop_gradient(chunk))
+    X = columns(data.X, None) - survey.centre[:, :D]
+    start = _spread_out(key, X, data.sample_weights, K, distances)
+    return nearest(lax.fori_loop(0, _LLOYD_STEPS, lloyd, start))
 
 
 def _spread_out(
-    key: Array, samples: Samples, K: int, distances: Callable[[Array, Array], Array]
+    key: Array, X: Array, weights: Array | None, K: int, distances: Callable[[Array, Array], Array]
 ) -> Float[Array, "K P D"]:
     """Draw each centre in proportion to its squared distance from the others; keep the best try."""
-    X = samples.X
-    weights = jnp.ones(len(X), X.dtype) if samples.weights is None else samples.weights
-    x = jnp.where(weights > 0, jnp.moveaxis(X - samples.centre, 0, -1), 0)
+    weights = jnp.ones(len(X), X.dtype) if weights is None else weights
+    x = jnp.where(weights > 0, jnp.moveaxis(X, 0, -1), 0)
 
     def choose(closest: Array, draws: Array) -> tuple[Array, Array]:
         odds = weights * closest

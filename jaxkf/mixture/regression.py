@@ -38,11 +38,11 @@ class Conditional(NamedTuple):
     lines: _Lines
 
 
-def as_columns(inputs: Any) -> tuple[int, ...]:
+def as_columns(value: Any, name: str) -> tuple[int, ...]:
     """Column numbers, as a static option."""
-    columns = np.atleast_1d(inputs)
-    if columns.ndim != 1 or columns.dtype.kind not in "iu":
-        raise ValueError(f"inputs must list column numbers, such as (0,); got {inputs!r}.")
+    columns = np.atleast_1d(value)
+    if columns.ndim != 1 or columns.dtype.kind not in "iu" or columns.size == 0:
+        raise ValueError(f"{name} must list column numbers, such as (0,); got {value!r}.")
     return tuple(columns.tolist())
 
 

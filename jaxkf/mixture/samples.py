@@ -6,27 +6,49 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxkf.core.precision import eps
-from jaxkf.core.status import Cause, Status, failure, failure_at, first_failure
+from jaxkf.core.arrays import as_array, optional_array
 
 T = TypeVar("T")
 
 _CPU_CHUNK_BYTES = 2**18
 _ACCELERATOR_CHUNK_BYTES = 2**29
 
-# The least standard deviation of a component, as a share of its column's, by size of dtype.
-_FLOOR = {4: 2e-6, 8: 1e-10}
-_CONSTANT_VARIANCE = 1e-6
+
+class Data(NamedTuple):
+    """The arrays with one row for each sample, under the names that the user gives them."""
+
+    X: Any
+    sample_weights: Any = None
+    features: Any = None
+    phase: Any = None
+
+    def as_arrays(self) -> "Data":
+        """Convert the arrays, and check that their rows match."""
+        data = Data(as_array(self.X, "X"), *map(optional_array, self[1:], self._fields[1:]))
+        if data.X.ndim < 2:
+            raise ValueError(
+                f"X must have a row for each sample; got shape {data.X.shape}. For one column, "
+                "pass X[:, None]."
+            )
+        for name, array in zip(self._fields[1:], data[1:], strict=True):
+            rest = ("q",) * (name == "features")
+            if array is not None and (array.ndim != 1 + len(rest) or len(array) != len(data.X)):
+                raise ValueError(
+                    f"{name} must have shape ({len(data.X)},{' q' * len(rest)}), a row for each "
+                    f"row of X; got {array.shape}."
+                )
+        return data
 
 
 class Samples(NamedTuple):
-    """N samples seen from P frames."""
+    """Data, with what each chunk is measured from. Features count as further columns."""
 
-    X: Float[Array, "N P D"]
-    weights: Float[Array, " N"] | None
+    data: Data
     centre: Float[Array, "P D"]
+    unit: Float[Array, ""]
+    """The largest weight."""
 
 
 class Chunk(NamedTuple):
@@ -34,18 +56,17 @@ class Chunk(NamedTuple):
 
     x: Float[Array, "P D c"]
     weights: Float[Array, " c"]
+    """In units of the largest: equal weights are then ones, whose sums do not drift."""
+    finite: Bool[Array, "P D c"]
+    """False where a sample that has weight held NaN or infinity, which became zero."""
+    phase: Any
     rows: Array
 
 
-class Survey(NamedTuple):
-    """What is known of the samples as a whole."""
-
-    mass: Float[Array, ""]
-    variances: Float[Array, "P D"]
-    """Of each column, and 1 for a constant one."""
-    floor: Float[Array, "P D"]
-    """The least variance that a component may have in each column."""
-    status: Status
+def columns(X: Array, features: Array | None) -> Float[Array, "N P D"]:
+    """Samples with an axis for frames, and their features after them."""
+    X = X if features is None else jnp.concatenate([X, features], -1)
+    return X[:, None] if X.ndim == 2 else X
 
 
 def chunk_length(rows: int, width: int, like: Array) -> int:
@@ -56,23 +77,42 @@ def chunk_length(rows: int, width: int, like: Array) -> int:
     return rows if chunks <= 1 else -(-rows // (16 * chunks)) * 16
 
 
-def fold(step: Callable[[T, Chunk], T], carry: T, samples: Samples, width: int) -> T:
-    """Carry a value through every chunk."""
-    N = len(samples.X)
-    length = chunk_length(N, width, samples.X)
+def add(a: T, b: T) -> T:
+    """The sum of two trees."""
+    return jax.tree.map(jnp.add, a, b)
 
-    def visit(i: Any, carry: T) -> T:
+
+def zeros(function: Callable[..., T], *args: Any) -> T:
+    """Zeros in the shape of what the function returns."""
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+
+
+def fold(
+    measure: Callable[[Chunk], T], samples: Samples, width: int, merge: Callable[[T, T], T] = add
+) -> T:
+    """Measure every chunk, and merge what is found. Zeros must stand for no samples."""
+    data, centre, unit = samples
+    N = len(data.X)
+    length = chunk_length(N, width, centre)
+
+    @jax.jit
+    def visit(i: Any) -> T:
         # The last chunk overlaps the one before, as padding it would copy the data.
         start = jnp.minimum(i * length, N - length)
         rows = start + jnp.arange(length)
-        weights = (rows >= i * length).astype(samples.X.dtype)
-        if samples.weights is not None:
-            weights *= lax.dynamic_slice_in_dim(samples.weights, start, length)
-        x = jnp.moveaxis(lax.dynamic_slice_in_dim(samples.X, start, length) - samples.centre, 0, -1)
-        used = weights > 0
-        return step(carry, Chunk(jnp.where(used, x, 0), jnp.where(used, weights, 0), rows))
+        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), data)
+        weights = (
+            jnp.ones(length, unit.dtype) if part.sample_weights is None else part.sample_weights
+        )
+        used = (rows >= i * length) & (weights > 0) & (weights < jnp.inf)
+        x = jnp.moveaxis(columns(part.X, part.features) - centre, 0, -1)
+        finite = jnp.isfinite(x)
+        x, weights = jnp.where(used & finite, x, 0), jnp.where(used, weights, 0) / unit
+        return measure(Chunk(x, weights, finite | ~used, part.phase, rows))
 
-    return visit(0, carry) if length == N else lax.fori_loop(0, -(-N // length), visit, carry)
+    if length == N:
+        return visit(0)
+    return lax.fori_loop(0, -(-N // length), lambda i, t: merge(t, visit(i)), zeros(visit, 0))
 
 
 def map_rows(function: Callable[[Any], T], rows: Any, width: int) -> T:
@@ -91,39 +131,4 @@ def map_rows(function: Callable[[Any], T], rows: Any, width: int) -> T:
         return apply(rows)
     return jax.tree.map(
         lambda a: jax.lax.collapse(a, 0, 2)[:N], lax.map(apply, jax.tree.map(cut, rows))
-    )
-
-
-def survey(X: Float[Array, "N P D"], weights: Array | None) -> tuple[Samples, Survey]:
-    """Check the samples, and centre them."""
-    N, P, D = X.shape
-    if N == 0:
-        raise ValueError("X has no rows.")
-    if weights is not None and weights.shape != (N,):
-        raise ValueError(
-            f"sample_weights must have shape {(N,)}, one for each row of X; got {weights.shape}."
-        )
-    mass = jnp.asarray(N, X.dtype) if weights is None else weights.sum()
-    unfit = ~(jnp.isfinite(mass) & (mass > 0)) | (weights is not None and (weights < 0).any())
-    # Measured from one of its own values, a constant column is exactly zero.
-    anchor = X[0 if weights is None else jnp.argmax(weights)]
-    still = lax.stop_gradient(Samples(X, weights, jnp.where(jnp.isfinite(anchor), anchor, 0)))
-
-    def add(carry: tuple[Array, Array, Array], chunk: Chunk) -> tuple[Array, Array, Array]:
-        share = chunk.weights / lax.stop_gradient(mass)
-        bad = jnp.where(jnp.isfinite(chunk.x).all((0, 1)), N, chunk.rows).min()
-        return carry[0] + chunk.x @ share, carry[1] + chunk.x**2 @ share, jnp.minimum(carry[2], bad)
-
-    zeros = jnp.zeros((P, D), X.dtype)
-    mean, square, bad = fold(add, (zeros, zeros, jnp.array(N, int)), still, 2 * P * D)
-    status = first_failure(
-        failure(Cause.NOT_WEIGHTS, unfit, "sample_weights"),
-        failure_at(Cause.NOT_FINITE, jnp.where(bad < N, bad, jnp.inf), "X"),
-        failure(Cause.OVERFLOW, ~jnp.isfinite(square).all()),
-    )
-    centre, variances = still.centre + mean, square - mean**2
-    constant = variances <= (eps(X) * centre) ** 2
-    floor = jnp.where(constant, _CONSTANT_VARIANCE, _FLOOR[X.dtype.itemsize] ** 2 * variances)
-    return Samples(X, weights, centre), Survey(
-        mass, jnp.where(constant, 1, variances), floor, status
     )

@@ -120,6 +120,32 @@ def test_members_of_a_batch_stop_as_they_would_alone():
         close(batch.history[i, -1], alone.log_likelihood)
 
 
+def test_a_bad_member_leaves_the_gradient_of_a_shared_start_whole():
+    (weights, means, covs), X = random_mixture(7, N=60)
+    X = X.reshape(3, 20, 2, 3)
+    X[1, 5, 0, 0] = np.nan
+
+    @jax.jit
+    @jax.grad
+    def gradient(means, X, counted):
+        fit = jax.vmap(lambda X: kf.em(kf.TPGMM(weights, means, covs), X, tol=None, max_iter=1))
+        return jnp.where(counted, fit(X).log_likelihood, 0).sum()
+
+    counted = np.array([True, False, True])
+    found = gradient(means, X, counted)
+    assert np.isfinite(found).all()
+    close(found, gradient(means, np.nan_to_num(X), counted))
+
+
+def test_more_starts_escape_a_poor_one():
+    (weights, means, covs), X = random_mixture(8, spread=10)
+    poor = kf.TPGMM(weights, means[[0, 0, 0]], covs[[0, 0, 0]])
+    alone, several = kf.em(poor, X), kf.em(poor, X, n_init=4)
+    close(several.starts[0], alone.log_likelihood)
+    assert several.log_likelihood == several.starts.max() > alone.log_likelihood + 100
+    close(several.log_likelihood, kf.em(kf.TPGMM(weights, means, covs), X).log_likelihood, 1e-6)
+
+
 @pytest.mark.parametrize("spread", [1.0, 3e3])
 def test_derivatives_of_a_fixed_number_of_iterations(spread):
     (weights, means, covs), X = random_mixture(6, K=2, D=2, N=30, spread=spread)

@@ -1,5 +1,6 @@
 """Inputs on which mixture libraries go wrong."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -139,6 +140,7 @@ def test_two_ways_round():
     up, between, down = middle.log_prob([[1.0], [0.0], [-1.0]])
     assert min(up, down) > between + 50
     assert 0.3 < middle.weights[middle.means[:, 0] > 0].sum() < 0.7
+    assert abs(middle.mode()) > 0.8 and abs(middle.sample(500, key=jax.random.key(0))).min() > 0.5
 
 
 def test_data_as_users_hold_it():
@@ -161,6 +163,14 @@ BAD = {
     "X has no rows": lambda: kf.em(GMM, np.zeros((0, 3))),
     "n_components": lambda: kf.GMM.init(curve(), n_components=0),
     "phase must have shape": lambda: kf.GMM.init(curve(), n_components=2, phase=[0, 1]),
+    "TPMFA.init needs n_factors": lambda: kf.TPMFA.init(curve()[:, None], 2),
+    "n_factors must be at most": lambda: kf.TPMFA.init(curve()[:, None], 2, n_factors=4),
+    "GMM takes no features": lambda: kf.em(GMM, curve(), features=curve()),
+    "PGMM needs features": lambda: kf.em(kf.PGMM([1], np.ones((1, 3, 2)), [np.eye(3)]), curve()),
+    r"noise must have shape \(1, 1\)": lambda: kf.TPMPPCA([1], [[[0]]], [[[[1]]]], [[[1]]]),
+    "noise must be finite and above": lambda: kf.TPMPPCA([1], [[[0]]], [[[[1]]]], [[0]]).log_prob(
+        [[0]]
+    ),
     "reg must be": lambda: kf.em(GMM, curve(), reg=-1),
     "sample_weights must be": lambda: kf.em(GMM, curve(), sample_weights=curve()[:, 1]),
     "^weights must be": lambda: kf.gmr(kf.GMM([-1, 2], GMM.means, GMM.covs), [0]),
