@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxkf as kf
-from bench import recorded
+from bench import mixture, recorded
 from bench.timing import Case
 
 ITERATIONS = 50
@@ -132,4 +132,14 @@ def situations(chosen):
         )
 
 
-SUITES = [tpgmm, tpmfa, skills, situations]
+def memory(chosen):
+    for N in [100_000, 10_000_000][chosen]:
+        x, start = mixture.clusters(4, 8, np.float64, N)
+        given = start, jax.device_put(x), jax.numpy.ones(N)
+        fit = jax.jit(lambda start, x, w: kf.em(start, x, sample_weights=w, tol=None, max_iter=3))
+        size = fit.lower(*given).compile().memory_analysis().temp_size_in_bytes
+        shape = f"D=4 K=8 N={N:,}; {size / 1e6:.1f} MB"
+        yield Case("EM, with weights", shape, lambda fit=fit, given=given: fit(*given), {}, units=3)
+
+
+SUITES = [tpgmm, tpmfa, skills, situations, memory]

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxkf.core.transforms import map_chunks
+
 T = TypeVar("T")
 
 
@@ -26,26 +28,36 @@ def shortcut(function: Callable[..., T]) -> Callable[..., T]:
     The two must agree to rounding. Keywords are static options. Every array, in and out, is
     floating and has lanes as its last axis.
     """
-    return _wrap(_in_lanes, function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> T:
+        return _bind(_in_lanes, function, args, options)
+
+    return call
 
 
 def in_turns(function: Callable[..., T]) -> Callable[..., T]:
-    """On a CPU, make `vmap` of this function a loop over the members. Keywords are static options.
+    """On a CPU, make `vmap` of this function a loop that takes `together` members at a time.
 
-    Each member's work then stays in cache, and none waits for a slower one to converge.
+    Their work then stays in cache, and a member taken alone does not wait for a slower one to
+    converge. Other keywords are static options.
     """
-    return _wrap(_in_turns, lambda *args, fast, **options: function(*args, **options))
 
+    def plain(*args: Any, fast: bool, **options: Any) -> T:
+        return function(*args, **options)
 
-def _wrap(primitive: Primitive, function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> T:
-        leaves, structure = jax.tree.flatten(args)
-        task = (function, structure, tuple(options.items()))
-        result = jax.tree.structure(_run.eval_shape(_abstract(leaves), task, True))
-        return jax.tree.unflatten(result, primitive.bind(*leaves, task=task))
+    def call(*args: Any, together: int = 1, **options: Any) -> T:
+        return _bind(_in_turns, plain, args, options, together=together)
 
     return call
+
+
+def _bind(primitive: Primitive, function: Any, args: Any, options: Any, **params: Any) -> Any:
+    leaves, structure = jax.tree.flatten(args)
+    task = (function, structure, tuple(options.items()))
+    result = jax.tree.structure(_run.eval_shape(_abstract(leaves), task, True))
+    return jax.tree.unflatten(result, primitive.bind(*leaves, task=task, **params))
 
 
 def _abstract(arrays: Any) -> list[jax.ShapeDtypeStruct]:
@@ -59,16 +71,16 @@ def _run(leaves: list[Any], task: Any, fast: bool) -> Any:
         return function(*jax.tree.unflatten(structure, leaves), fast=fast, **dict(options))
 
 
-def _evaluate(*leaves: Any, task: Any) -> list[Any]:
+def _evaluate(*leaves: Any, task: Any, **_: Any) -> list[Any]:
     return jax.tree.leaves(_run(list(leaves), task, True))
 
 
-def _shapes(*arrays: Any, task: Any) -> list[Any]:
+def _shapes(*arrays: Any, task: Any, **_: Any) -> list[Any]:
     results = jax.tree.leaves(_run.eval_shape(_abstract(arrays), task, True))
     return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
 
 
-def _differentiate(primals: Any, tangents: Any, *, task: Any) -> tuple[Any, Any]:
+def _differentiate(primals: Any, tangents: Any, *, task: Any, **_: Any) -> tuple[Any, Any]:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def plain(*moved: Any) -> list[Any]:
@@ -106,18 +118,24 @@ def _batch_in_lanes(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], li
     return [array for array, _ in results], [axis for _, axis in results]
 
 
-def _batch_in_turns(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], list[int]]:
-    stacks = [
-        None if i is None else jnp.moveaxis(a, i, 0) for a, i in zip(arrays, axes, strict=True)
-    ]
-
-    def member(rows: list[Any]) -> list[Any]:
-        leaves = [a if row is None else row for a, row in zip(arrays, rows, strict=True)]
-        return _in_turns.bind(*leaves, task=task) if alone else _evaluate(*leaves, task=task)
-
+def _batch_in_turns(arrays: Any, axes: Any, *, task: Any, together: int) -> tuple[Any, list[int]]:
+    pairs = list(zip(arrays, axes, strict=True))
+    stacks = [None if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
+    size = len(jax.tree.leaves(stacks)[0])
     # With several devices the batch may be sharded, and a loop would gather it.
-    alone = jax.default_backend() == "cpu" and jax.device_count() == 1
-    results = jax.lax.map(member, stacks) if alone else jax.vmap(member)(stacks)
+    looped = jax.default_backend() == "cpu" and jax.device_count() == 1 and size > together
+
+    def member(rows: list[Any], alone: bool = False) -> list[Any]:
+        leaves = [array if row is None else row for array, row in zip(arrays, rows, strict=True)]
+        return (_in_turns.bind if alone else _evaluate)(*leaves, task=task, together=together)
+
+    if not looped:
+        results = jax.vmap(member)(stacks)
+    elif together == 1:
+        # Bound again, so that an enclosing `vmap` takes turns too.
+        results = jax.lax.map(functools.partial(member, alone=True), stacks)
+    else:
+        results = map_chunks(jax.vmap(member), stacks, together)
     return results, [0] * len(results)
 
 

@@ -17,6 +17,23 @@ def select(condition: Array, chosen: T, otherwise: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
+def map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
+    """Apply a function of many rows to about `length` of them at a time."""
+    N = len(jax.tree.leaves(rows)[0])
+    if length >= N:
+        return function(rows)
+    # Padding copies the rows and the results, so a length that needs none is worth looking for.
+    length = next((n for n in range(length, length // 2, -1) if N % n == 0), length)
+
+    def cut(a: Array) -> Array:
+        padded = jnp.concatenate([a, a[: -N % length]]) if N % length else a
+        return padded.reshape(-1, length, *a.shape[1:])
+
+    # Recomputing a chunk in cache is quicker than fetching what it kept for its derivative.
+    found = lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(cut, rows))
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:N], found)
+
+
 @custom_vmap
 def any_member(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     """Whether the flag is set for any member of the enclosing `vmap`s.
@@ -52,14 +69,15 @@ def repair(values: T, needed: Bool[Array, ""], function: Callable[..., T], *args
     _, better = lax.while_loop(
         lambda state: state[0], lambda _: (jnp.array(False), function(*args)), (needed, still)
     )
-    return _with_derivative(better, values)
+    return with_derivative(better, values)
 
 
 @jax.custom_jvp
-def _with_derivative(values: T, like: T) -> T:
+def with_derivative(values: T, like: T) -> T:
+    """The values, with the derivative of `like`, which is not computed unless that is taken."""
     return values
 
 
-@_with_derivative.defjvp
+@with_derivative.defjvp
 def _with_derivative_jvp(primals: Any, tangents: Any) -> Any:
     return jax.tree.map(lambda a, b: a + (b - lax.stop_gradient(b)), *primals), tangents[1]

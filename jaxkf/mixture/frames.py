@@ -12,6 +12,7 @@ from jaxkf.core import checks
 from jaxkf.core.arrays import as_array
 from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangularize
 from jaxkf.core.precision import compiled, eps
+from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
 
 
@@ -118,14 +119,20 @@ def product(
     The product is a least-squares problem. Orthogonalizing it, not summing precisions, keeps
     what a loose frame says beside one that is many orders tighter.
     """
-    K, P, D = means.shape
-    m = mm(frames.A, means[..., None, None]) + (frames.b - frames.b[0])
-    M = mm(W[..., None], frames.inverse)
+    mean, cov = _product(frames.A, frames.inverse, frames.b, means[..., None, None], W[..., None])
+    stack = lambda a: jnp.moveaxis(a, -1, 0).reshape(*frames.steps, *np.shape(a)[:-1])  # noqa: E731
+    return stack(mean[:, :, 0]), stack(cov)
+
+
+@shortcut
+def _product(A: Matrix, inverse: Matrix, b: Matrix, means: Matrix, W: Matrix, *, fast: bool) -> Any:
+    K, P, D = means.shape[:3]
+    m = mm(A, means) + (b - b[0])
+    M = mm(W, inverse)
     equations = join([M, mm(M, m - m[:, :1])])
     solved = triangularize(tr(equations.reshape(K, P * D, D + 1, -1)), D)
     root, _ = solved.whitening()
     # A rounding's worth more variance keeps a very thin, slanted covariance positive definite.
     cov = symmetric(mm(tr(root), root)) * (1 + 2 * D * eps(W) * eye(D, W))
-    mean = m[:, 0] - tr(solved.steps[:, D:]) + frames.b[0]
-    stack = lambda a: jnp.moveaxis(a, -1, 0).reshape(*frames.steps, *np.shape(a)[:-1])  # noqa: E731
-    return stack(mean[:, :, 0]), stack(cov)
+    mean = m[:, 0] - tr(solved.steps[:, D:]) + b[0]
+    return mean, jnp.broadcast_to(cov, (K, D, D, mean.shape[-1]))

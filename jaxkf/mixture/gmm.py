@@ -11,12 +11,14 @@ from jaxkf.core import checks
 from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
+from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.mixture.base import Mixture, check_single, over_stack
 from jaxkf.mixture.frames import Frames, checked, product
 from jaxkf.mixture.full import Factored, FullMixture, as_diagonal
 from jaxkf.mixture.mode import highest_peak
 from jaxkf.mixture.regression import as_columns, components, regress, single_gaussian
+from jaxkf.mixture.samples import members_in_cache
 
 _regress = compiled(regress)
 
@@ -157,11 +159,18 @@ def _adapt(model: Framed, frames: Frames) -> tuple[GMM, Status]:
             + " If the first column is time, use frames.with_time()." * (given == (P, D - 1))
         )
     model, status = model._checked()
-    found, (means, covs) = checked(frames), model._in_full()
-    means, covs = product(found, means, Factored.of(covs).W)
+    means, covs = model._in_full()
+    together = members_in_cache(covs.size, covs)
+    (means, covs), frames_status = _place(frames, means, Factored.of(covs).W, together=together)
     gmm = GMM(jnp.broadcast_to(model.weights, means.shape[:-1]), means, covs)
-    status = first_failure(status, found.status)
+    status = first_failure(status, frames_status)
     return nan_unless(status.ok, gmm), status
+
+
+@in_turns
+def _place(frames: Frames, means: Array, W: Array) -> tuple[tuple[Array, Array], Status]:
+    found = checked(frames)
+    return product(found, means, W), found.status
 
 
 def gmr(gmm: GMM, t: Any, inputs: Any = (0,), *, throw: bool = True) -> Gaussian:

@@ -1,14 +1,17 @@
 """Samples, read in chunks so that the work stays in cache and memory does not grow with N."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.arrays import as_array, optional_array
+from jaxkf.core.transforms import map_chunks, with_derivative
 
 T = TypeVar("T")
 
@@ -77,6 +80,11 @@ def chunk_length(rows: int, width: int, like: Array) -> int:
     return rows if chunks <= 1 else -(-rows // (16 * chunks)) * 16
 
 
+def members_in_cache(width: int, like: Array) -> int:
+    """How many members of a batch a CPU should take at once, if each needs `width` numbers."""
+    return max(_CPU_CHUNK_BYTES // (max(width, 1) * like.dtype.itemsize), 1)
+
+
 def add(a: T, b: T) -> T:
     """The sum of two trees."""
     return jax.tree.map(jnp.add, a, b)
@@ -95,12 +103,13 @@ def fold(
     N = len(data.X)
     length = chunk_length(N, width, centre)
 
-    @jax.jit
-    def visit(i: Any) -> T:
-        # The last chunk overlaps the one before, as padding it would copy the data.
-        start = jnp.minimum(i * length, N - length)
-        rows = start + jnp.arange(length)
-        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), data)
+    count = -(-N // length)
+    # The last chunk overlaps the one before, as padding it would copy the data.
+    starts = np.minimum(np.arange(count) * length, N - length)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def visit(i: Any, part: Data) -> T:
+        rows = jnp.minimum(i * length, N - length) + jnp.arange(length)
         weights = (
             jnp.ones(length, unit.dtype) if part.sample_weights is None else part.sample_weights
         )
@@ -110,25 +119,30 @@ def fold(
         x, weights = jnp.where(used & finite, x, 0), jnp.where(used, weights, 0) / unit
         return measure(Chunk(x, weights, finite | ~used, part.phase, rows))
 
-    if length == N:
-        return visit(0)
-    return lax.fori_loop(0, -(-N // length), lambda i, t: merge(t, visit(i)), zeros(visit, 0))
+    if count == 1:
+        return visit(0, data)
+
+    def stacked(a: Array) -> Array:
+        return jnp.concatenate([a[: (count - 1) * length], a[-length:]]).reshape(
+            count, length, *a.shape[1:]
+        )
+
+    def step(total: T, at: tuple[Array, Array, Data]) -> tuple[T, None]:
+        i, start, copied = at
+        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), still)
+        # The derivative of a slice would cost as much as all the rows, for every chunk.
+        return merge(total, visit(i, with_derivative(part, copied))), None
+
+    still, chunks = lax.stop_gradient(data), jax.tree.map(stacked, data)
+    nothing = zeros(visit, jnp.array(0), jax.tree.map(lambda a: a[0], chunks))
+    return lax.scan(step, nothing, (jnp.arange(count), starts, chunks))[0]
 
 
 def map_rows(function: Callable[[Any], T], rows: Any, width: int) -> T:
     """Apply, by chunks, a function that takes rows on the last axis and gives them on the first."""
     first = jax.tree.leaves(rows)[0]
-    N, length = len(first), chunk_length(len(first), width, first)
 
     def apply(chunk: Any) -> T:
         return function(jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), chunk))
 
-    def cut(a: Array) -> Array:
-        padded = jnp.pad(a, [(0, -N % length)] + [(0, 0)] * (a.ndim - 1), mode="edge")
-        return padded.reshape(-1, length, *a.shape[1:])
-
-    if length == N:
-        return apply(rows)
-    return jax.tree.map(
-        lambda a: jax.lax.collapse(a, 0, 2)[:N], lax.map(apply, jax.tree.map(cut, rows))
-    )
+    return map_chunks(apply, rows, chunk_length(len(first), width, first))

@@ -33,8 +33,9 @@ def run(
             break
         rows += len(block.X)
         progress.show(f"checking row {rows:,}")
+    progress.close()
     state, setting = _begin(starts, total, status, block, reg, tol, max_iter=max_iter, many=many)
-    going, passes = np.any(state.status.ok), 0
+    progress, going, passes = Progress(), np.any(state.status.ok), 0
     while going:
         found, rows, passes = None, 0, passes + 1
         score = f", log-likelihood {np.max(state.history[..., passes - 2]):.6g}"

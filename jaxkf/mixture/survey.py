@@ -39,7 +39,7 @@ def tally(data: Data) -> tuple[Tally, Status]:
     if (N := len(X)) == 0:
         raise ValueError("X has no rows.")
     mass = jnp.asarray(N, X.dtype) if weights is None else weights.sum()
-    unfit = ~jnp.isfinite(mass) | (weights is not None and (weights < 0).any())
+    unfit = ~jnp.isfinite(mass) | (weights is not None and weights.min() < 0)
     mass = jnp.where(unfit, 0, mass)
     unit = lax.stop_gradient(jnp.where(mass > 0, 1 if weights is None else weights.max(), mass))
     # Measured from one of its own values, a constant column is exactly zero.
