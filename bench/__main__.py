@@ -6,12 +6,12 @@ import platform
 
 import jax
 
-from bench import fitting, framed, kalman, mixture
+from bench import fitting, framed, kalman, mixture, motion
 from bench.timing import HEADER, measure
 
 SUITES = {
     suite.__name__: suite
-    for module in (kalman, fitting, mixture, framed)
+    for module in (kalman, fitting, mixture, framed, motion)
     for suite in module.SUITES
 }
 

@@ -18,6 +18,11 @@ def demonstrations(names=NAMES):
             print(f"| {path.name} is absent; set JAXKF_TEST_DATA to its folder |")
             continue
         data = dict(np.load(path))
-        lengths = data.get("lengths", [None] * len(data["x"]))
-        demos = [x[:T] for x, T in zip(data["x"], lengths, strict=True)]
-        yield name, demos, list(map(kf.Frames, data["A"], data["b"])), data
+        yield name, *unpack(data), data
+
+
+def unpack(data):
+    """The demonstrations and their frames."""
+    lengths = data.get("lengths", [None] * len(data["x"]))
+    demos = [x[:T] for x, T in zip(data["x"], lengths, strict=True)]
+    return demos, list(map(kf.Frames, data["A"], data["b"]))

@@ -50,3 +50,10 @@ from jaxkf.mixture.gmm import gmr as gmr
 from jaxkf.mixture.loop import EMResult as EMResult
 from jaxkf.mixture.loop import EMStep as EMStep
 from jaxkf.mixture.parametric import PGMM as PGMM
+from jaxkf.motion.layout import Pose as Pose
+from jaxkf.motion.learn import learn as learn
+from jaxkf.motion.skill import Path as Path
+from jaxkf.motion.skill import Skill as Skill
+from jaxkf.motion.tracking import Tracking as Tracking
+from jaxkf.motion.tracking import track as track
+from jaxkf.motion.via import Via as Via

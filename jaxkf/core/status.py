@@ -45,6 +45,10 @@ class Cause(enum.IntEnum):
     NO_DATA = enum.auto()
     CONSTANT = enum.auto()
     NOT_POSITIVE = enum.auto()
+    NOT_ROTATION = enum.auto()
+    NOT_UNIT = enum.auto()
+    NOT_PHASE = enum.auto()
+    CLASH = enum.auto()
 
 
 _FLOAT64 = "work in float64 (pass NumPy float64 arrays, or enable jax_enable_x64)"
@@ -103,13 +107,20 @@ _MESSAGES = {
     ),
     Cause.CONSTANT: "z is constant, so its likelihood grows without bound as the variances shrink.",
     Cause.NOT_POSITIVE: "{name} must be finite and above zero{at}.",
+    Cause.NOT_ROTATION: "{name} scales, shears or reflects{at}. Poses need frames that only turn.",
+    Cause.NOT_UNIT: "{name} holds a quaternion far from unit length{at}. Check its columns.",
+    Cause.NOT_PHASE: "{name} must lie between 0 and 1{at}: it is a share of the duration.",
+    Cause.CLASH: (
+        "Two exact via points fall on one step{at}. Move one, give it a cov, or use more steps."
+    ),
 }
 
 _NAMES = (
     *("", "A", "W", "Q", "H", "U", "R", "x0", "P0", "state_offset", "measurement_offset", "z"),
     *("start", "F", "L", "q", "dt", "X", "x", "weights", "means", "covs", "sample_weights"),
     *("frames.A", "frames.b", "the query", "phase", "loadings", "noise", "maps", "features"),
-    *("matrix", "offset"),
+    *("matrix", "offset", "quat", "via.phase", "via.value", "via.cov", "path.mean", "path.cov"),
+    *("control_cost", "duration", "velocity"),
 )
 _STEPWISE = _NAMES.index("X")
 
@@ -173,6 +184,11 @@ def first_failure(*statuses: Status) -> Status:
     for status in reversed(statuses):
         code = jnp.where(status.ok, code, status.code)
     return Status(code)
+
+
+def together(*checked: tuple[Array, Status]) -> tuple[list[Array], Status]:
+    """The arrays that some checks gave back, and their first failure."""
+    return [array for array, _ in checked], first_failure(*(status for _, status in checked))
 
 
 def first_in_batch(status: Status) -> Status:

@@ -86,5 +86,6 @@ def seconds(times: Any) -> Any:
     """Dates and durations as seconds; other times as they are."""
     if getattr(getattr(times, "dtype", None), "kind", "") not in ("M", "m"):
         return times
-    array = np.asarray(getattr(times, "values", times))
+    # A time zone would make NumPy give objects.
+    array = np.asarray(times, f"{times.dtype.kind}8[ns]" if hasattr(times.dtype, "tz") else None)
     return (array - np.zeros((), array.dtype)) / np.timedelta64(1, "s")

@@ -271,8 +271,15 @@ def initial(data: Data, key: Array, *, cls: Any, K: int, n_factors: int) -> tupl
     else:
         divide, phase_status = partition.by_phase(data, K)
         status = first_failure(status, phase_status)
+    return nan_unless(status.ok, fit_shares(cls, divide, data, survey, n_factors)), status
+
+
+def fit_shares(
+    cls: Any, divide: partition.Partition, data: Data, survey: Survey, n_factors: int
+) -> Any:
+    """The mixture of the given class whose components fit their shares of the samples."""
     model = cls._first(divide, survey.samples(data), Ridge.of(None, survey), n_factors)
-    return nan_unless(status.ok, model._shifted(survey.centre)), status
+    return model._shifted(survey.centre)
 
 
 def _log_density(model: Mixture) -> Callable[[Array], Array]:

@@ -70,7 +70,7 @@ def em(
         key = jax.random.key(0) if key is None else as_key(key)
         starts, status = _with_others(start, subset, key, count=n_init - 1)
         raise_failure(status, throw)
-    run = streamed.run if isinstance(data, Stream) else _run
+    run: Any = streamed.run if isinstance(data, Stream) else _run
     result = run(starts, data, *options, max_iter=max_iter, many=n_init > 1, end=loop.finish)
     if transformed() or not throw:
         return result
@@ -100,7 +100,7 @@ def em_step(
     array([[[4.]]])
     """
     data = as_samples(Data(X, sample_weights, features))
-    run = streamed.run if isinstance(data, Stream) else _run
+    run: Any = streamed.run if isinstance(data, Stream) else _run
     step = run(
         model, data, *_options(model, reg, None), max_iter=0, many=False, end=loop.finish_step
     )

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, first_failure
+from jaxkf.core.status import Status, together
 from jaxkf.mixture import quadratic
 from jaxkf.mixture.base import as_weights, checked_weights, for_each_sample, shaped
 from jaxkf.mixture.full import Factored, as_diagonal
@@ -101,14 +101,13 @@ class FactorMixture(Framed):
         return self.means, self.loadings @ self.loadings.mT + as_diagonal(self._psi)
 
     def _checked(self, definite: bool = True) -> tuple[Self, Status]:
-        arrays, statuses = zip(
+        arrays, status = together(
             checked_weights(self.weights),
             checks.finite(self.means, "means", rows=True),
             checks.finite(self.loadings, "loadings", rows=True),
             checks.positive(self.noise, "noise"),
-            strict=True,
         )
-        return type(self)(*arrays), first_failure(*statuses)
+        return type(self)(*arrays), status
 
     def _shifted(self, offset: Float[Array, "P D"]) -> Self:
         return eqx.tree_at(lambda m: m.means, self, self.means + offset)

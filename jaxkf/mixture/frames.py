@@ -8,10 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxkf.core import checks
+from jaxkf.core import checks, quaternions
 from jaxkf.core.arrays import as_array
 from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangularize
 from jaxkf.core.precision import compiled, eps
+from jaxkf.core.quaternions import Order
 from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
 
@@ -19,7 +20,8 @@ from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless,
 class Frames(eqx.Module):
     """P frames of reference in D dimensions: world = A local + b.
 
-    A is (P, D, D) and b is (P, D). A may scale, shear or reflect. A leading axis on either is
+    A is (P, D, D) and b is (P, D). A may scale, shear or reflect, or be a SciPy `Rotation`.
+    A leading axis on either is
     time: a moving frame, matched row for row with samples or queries. For many situations, use
     `jax.vmap`.
 
@@ -32,14 +34,40 @@ class Frames(eqx.Module):
     b: Any
 
     def __init__(self, A: Any, b: Any) -> None:
+        A = A.as_matrix() if hasattr(A, "as_matrix") else A
         self.A, self.b = as_array(A, "A"), as_array(b, "b")
         _steps(self)
+
+    @staticmethod
+    def from_poses(position: Any, quat: Any, *, order: Order, throw: bool = True) -> "Frames":
+        """Frames in space from positions (P, 3) and unit quaternions (P, 4); (T, P, ·) to move.
+
+        `order` is "wxyz" where the scalar part comes first, and "xyzw" where it comes last.
+        """
+        position, quat = as_array(position, "position"), as_array(quat, "quat")
+        if (
+            quat.ndim not in (2, 3)
+            or quat.shape[-1] != 4
+            or position.shape[-2:] != (quat.shape[-2], 3)
+        ):
+            raise ValueError(
+                "position and quat must have shapes (P, 3) and (P, 4), or time first to move; "
+                f"got {position.shape} and {quat.shape}."
+            )
+        frames, status = _from_poses(position, quat, order=quaternions.check_order(order))
+        raise_failure(status, throw)
+        return frames
 
     def to_local(self, x: Any, *, throw: bool = True) -> Float[Array, "N P D"]:
         """The samples x (N, D) as each frame sees them. A row with a NaN stays NaN."""
         X, status = _to_local(self, as_array(x, "x"))
         raise_failure(status, throw)
         return X
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """(T,) for moving frames, and () for fixed ones."""
+        return _steps(self)
 
     def with_time(self) -> "Frames":
         """The frames for samples [t, x], whose first column is the same in all of them."""
@@ -55,6 +83,12 @@ def _steps(frames: Frames) -> tuple[int, ...]:
         moving = f"({A[0] if len(A) == 4 else 'T'}, {A[-3]}, {A[-1]})"
         raise ValueError(f"b must have shape {A[-3:-1]} or {moving}, to fit A; got {b}.")
     return A[:-3] or b[:-2]
+
+
+@compiled
+def _from_poses(position: Array, quat: Array, *, order: Order) -> tuple[Frames, Status]:
+    unit, status = quaternions.checked(quaternions.scalar_last(quat, order), "quat")
+    return Frames(nan_unless(status.ok, quaternions.to_matrix(unit)), position), status
 
 
 @compiled
@@ -119,13 +153,18 @@ def product(
     The product is a least-squares problem. Orthogonalizing it, not summing precisions, keeps
     what a loose frame says beside one that is many orders tighter.
     """
-    mean, cov = _product(frames.A, frames.inverse, frames.b, means[..., None, None], W[..., None])
+    mean, cov = product_in_lanes(
+        frames.A, frames.inverse, frames.b, means[..., None, None], W[..., None]
+    )
     stack = lambda a: jnp.moveaxis(a, -1, 0).reshape(*frames.steps, *np.shape(a)[:-1])  # noqa: E731
     return stack(mean[:, :, 0]), stack(cov)
 
 
 @shortcut
-def _product(A: Matrix, inverse: Matrix, b: Matrix, means: Matrix, W: Matrix, *, fast: bool) -> Any:
+def product_in_lanes(
+    A: Matrix, inverse: Matrix, b: Matrix, means: Matrix, W: Matrix, *, fast: bool
+) -> tuple[Matrix, Matrix]:
+    """`product`, for means (K, P, D, 1, lanes) and W (K, P, D, D, lanes)."""
     K, P, D = means.shape[:3]
     m = mm(A, means) + (b - b[0])
     M = mm(W, inverse)

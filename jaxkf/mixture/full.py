@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from jaxkf.core import checks
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.linalg import mm, square_root, whiten
-from jaxkf.core.status import Status, first_failure
+from jaxkf.core.status import Status, together
 from jaxkf.mixture import quadratic
 from jaxkf.mixture.base import Mixture, as_weights, checked_weights, shaped
 from jaxkf.mixture.moments import (
@@ -93,11 +93,12 @@ class FullMixture(Mixture):
         return cls(*model) if "P" in cls._axes else cls(weights, means[:, 0], covs[:, 0])
 
     def _checked(self, definite: bool = True) -> tuple[Self, Status]:
-        weights, weights_status = checked_weights(self.weights)
-        means, means_status = checks.finite(self.means, "means", rows=True)
-        covs, covs_status = checks.covariance(self.covs, "covs", definite=definite)
-        status = first_failure(weights_status, means_status, covs_status)
-        return type(self)(weights, means, covs), status
+        arrays, status = together(
+            checked_weights(self.weights),
+            checks.finite(self.means, "means", rows=True),
+            checks.covariance(self.covs, "covs", definite=definite),
+        )
+        return type(self)(*arrays), status
 
     def _shifted(self, offset: Float[Array, "P D"]) -> Self:
         return eqx.tree_at(lambda m: m.means, self, self.means + offset.reshape(self.sample_shape))
@@ -151,7 +152,7 @@ def variances_of(covs: Array) -> Array:
     return covs.diagonal(axis1=-2, axis2=-1)
 
 
-def as_diagonal(variances: Array) -> Array:
+def as_diagonal(variances: Any) -> Any:
     """Matrices with these diagonals."""
     return variances[..., None] * np.eye(variances.shape[-1], dtype=variances.dtype)
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks
 from jaxkf.core.arrays import as_array
 from jaxkf.core.precision import compiled, eps
-from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
+from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure, together
 from jaxkf.mixture.base import Mixture, as_weights, check_single, checked_weights, shaped
 from jaxkf.mixture.full import Factored, as_diagonal, full_rank, ridged, scatter, variances_of
 from jaxkf.mixture.gmm import GMM
@@ -80,13 +80,12 @@ class PGMM(Mixture):
         return jnp.einsum("kdq,...q->...kd", self.maps[..., :-1], features) + self.maps[..., -1]
 
     def _checked(self, definite: bool = True) -> tuple[Self, Status]:
-        arrays, statuses = zip(
+        arrays, status = together(
             checked_weights(self.weights),
             checks.finite(self.maps, "maps", rows=True),
             checks.covariance(self.covs, "covs", definite=definite),
-            strict=True,
         )
-        return type(self)(*arrays), first_failure(*statuses)
+        return type(self)(*arrays), status
 
     def _shifted(self, offset: Float[Array, "1 D+q"]) -> Self:
         (D,) = self.sample_shape

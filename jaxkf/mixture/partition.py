@@ -19,13 +19,17 @@ _LLOYD_STEPS = 10
 
 
 class Partition(NamedTuple):
-    """Gives each sample of a chunk's weight to one of K components, as responsibilities."""
+    """Divides the weight of each sample of a chunk among K components."""
 
     K: int
-    label: Callable[[Chunk], Array]
+    shares: Callable[[Chunk], Float[Array, "K c"]]
+
+    @staticmethod
+    def hard(K: int, label: Callable[[Chunk], Array]) -> "Partition":
+        return Partition(K, lambda chunk: label(chunk) == jnp.arange(K)[:, None])
 
     def __call__(self, chunk: Chunk) -> Float[Array, "K c"]:
-        return jnp.where(self.label(chunk) == jnp.arange(self.K)[:, None], chunk.weights, 0)
+        return self.shares(chunk) * chunk.weights
 
 
 def by_phase(data: Data, K: int) -> tuple[Partition, Status]:
@@ -39,7 +43,7 @@ def by_phase(data: Data, K: int) -> tuple[Partition, Status]:
         # Evenly spaced samples fall on the edges, and must take the same side in any units.
         return jnp.minimum(jnp.floor(K * (position + eps(phase) ** 0.67)), K - 1)
 
-    return Partition(K, label), failure(Cause.NOT_FINITE, used & ~jnp.isfinite(phase), "phase")
+    return Partition.hard(K, label), failure(Cause.NOT_FINITE, used & ~jnp.isfinite(phase), "phase")
 
 
 def by_distance(key: Array, data: Data, survey: Survey, K: int) -> Partition:
@@ -52,7 +56,7 @@ def by_distance(key: Array, data: Data, survey: Survey, K: int) -> Partition:
         return ((x[:, :D] - centres[..., None]) ** 2 * precision).sum((1, 2))
 
     def nearest(centres: Array) -> Partition:
-        return Partition(K, lambda chunk: distances(centres, chunk.x).argmin(0))
+        return Partition.hard(K, lambda chunk: distances(centres, chunk.x).argmin(0))
 
     def lloyd(_: Array, centres: Array) -> Array:
         def measure(chunk: Chunk) -> tuple[Array, Array]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -105,7 +104,7 @@ def fold(
 
     count = -(-N // length)
     # The last chunk overlaps the one before, as padding it would copy the data.
-    starts = np.minimum(np.arange(count) * length, N - length)
+    starts = jnp.minimum(jnp.arange(count) * length, N - length)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def visit(i: Any, part: Data) -> T:

@@ -1,6 +1,6 @@
 """Samples that do not fit in memory: a memory-mapped array, or a function that yields chunks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ _SUBSET_BYTES = 2**26
 class Stream:
     """Samples that are read again at each pass, in blocks of one length."""
 
-    def __init__(self, read: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read
         self.rows: int | None = None
         """Known after the first pass."""

@@ -29,7 +29,7 @@ def run(
         total, status = _tally_block(starts, total, block, many=many)
         if not status.ok:
             # The message counts rows from the start of the stream.
-            status = Status(status.code + np.int32([0, 0, rows * (status.index >= 0)]))
+            status = Status(status.code + np.array([0, 0, rows * (status.index >= 0)], np.int32))
             break
         rows += len(block.X)
         progress.show(f"checking row {rows:,}")

@@ -1,0 +1,1 @@
+"""Skills learned from demonstrations: their paths, via points and tracking."""

@@ -1,0 +1,170 @@
+"""Demonstrations as users record them: checked, and resampled at common phases."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxkf.core import quaternions
+from jaxkf.core.arrays import as_array
+from jaxkf.core.precision import compiled
+from jaxkf.core.status import Status, first_failure, raise_failure
+from jaxkf.core.tables import seconds
+from jaxkf.mixture.frames import Frames, checked
+from jaxkf.motion.layout import Layout, Pose
+from jaxkf.motion.orientation import check_rotations, frame_quaternions
+
+
+class Recording(NamedTuple):
+    """One demonstration in float64, with the phase of each row."""
+
+    rows: np.ndarray
+    frames: Frames
+    phase: np.ndarray
+    duration: float
+
+    def at(self, phase: np.ndarray) -> tuple[np.ndarray, Frames]:
+        """The rows and the frames, which now always move, at other phases."""
+        # Of rows that share a time stamp, the first counts.
+        kept = np.append(True, np.diff(self.phase) > 0)
+
+        def read(a: np.ndarray, rank: int) -> np.ndarray:
+            if a.ndim == rank:
+                return np.broadcast_to(a, (len(phase), *a.shape))
+            return np.apply_along_axis(lambda c: np.interp(phase, self.phase[kept], c), 0, a[kept])
+
+        return read(self.rows, 1), Frames(read(self.frames.A, 3), read(self.frames.b, 2))
+
+
+def recordings(demos: Any, frames: Any, times: Any, layout: Layout) -> list[Recording]:
+    """Check each demonstration, naming it if it is at fault."""
+    if isinstance(frames, Frames) or not all(isinstance(f, Frames) for f in frames):
+        raise ValueError("frames must be a list with one kf.Frames for each demonstration.")
+    if len(getattr(demos, "shape", "list")) == 2 or len(demos) == 0:
+        raise ValueError("demos must be a list of at least one (T, d) array.")
+    for name, given in ("frames", frames), ("times", times):
+        if given is not None and len(given) != len(demos):
+            raise ValueError(f"There are {len(demos)} demonstrations but {len(given)} {name}.")
+    found = []
+    for i, demo in enumerate(demos):
+        try:
+            found.append(_recording(demo, frames[i], None if times is None else times[i], layout))
+            if (shape := frames[i].b.shape[-2:]) != (first := frames[0].b.shape[-2:]):
+                raise ValueError(
+                    f"It has {shape[0]} frames of {shape[1]} dimensions, but demonstration 0 has "
+                    f"{first[0]} of {first[1]}."
+                )
+        except ValueError as error:
+            raise type(error)(f"Demonstration {i}: {error}") from None
+    return found
+
+
+def check_dimensions(frames: Frames, layout: Layout) -> int:
+    """How many columns a demonstration has, given its frames."""
+    d = frames.b.shape[-1]
+    if isinstance(layout, Pose) and d != 3:
+        raise ValueError(f"Poses need frames of 3 dimensions, as from_poses gives; got {d}.")
+    return 7 + layout.extra if isinstance(layout, Pose) else d
+
+
+def _recording(demo: Any, frames: Frames, times: Any, layout: Layout) -> Recording:
+    rows, columns = np.array(as_array(demo, "It"), float), check_dimensions(frames, layout)
+    frames = jax.tree.map(lambda a: np.asarray(a, float), frames)
+    if rows.ndim != 2 or rows.shape[1] != columns or len(rows) < 2:
+        raise ValueError(
+            f"It must have shape (T, {columns}) with T of 2 or more; got {rows.shape}. Time stamps "
+            "go in times=, and quaternions and other channels are declared by layout=kf.Pose(...)."
+        )
+    _refuse(
+        ~np.isfinite(rows).all(1), "It holds NaN or infinity at row {}. Drop or fill such rows."
+    )
+    if frames.steps not in ((), (len(rows),)):
+        raise ValueError(f"It has {len(rows)} rows, but its frames move over {frames.steps[0]}.")
+    _check_frames(frames, layout)
+    if isinstance(layout, Pose):
+        q = rows[:, 3:7]
+        off = np.abs(np.linalg.norm(q, axis=1) - 1) > quaternions.LENGTH_TOLERANCE
+        _refuse(off, "Its quaternion at row {} is far from unit length. It takes columns 3 to 6.")
+        q[1:] *= np.cumprod(np.where(np.vecdot(q[1:], q[:-1]) < 0, -1, 1))[:, None]
+    if times is None:
+        return Recording(rows, frames, np.linspace(0, 1, len(rows)), 1.0)
+    t = as_array(seconds(times), "times")
+    if t.shape != (len(rows),):
+        raise ValueError(f"Its times must have shape {(len(rows),)}; got {t.shape}.")
+    _refuse(~np.isfinite(t), "Its time is NaN or infinite at row {}.")
+    _refuse(np.append(False, t[1:] < t[:-1]), "Its time runs backwards at row {}.")
+    _refuse(t[-1:] == t[:1], "Its times are all the same.")
+    t = np.asarray(t - t[0], float)
+    return Recording(rows, frames, t / t[-1], t[-1])
+
+
+def _refuse(bad: Any, message: str) -> None:
+    if bad.any():
+        raise ValueError(message.format(bad.argmax()))
+
+
+def _check_frames(frames: Frames, layout: Layout) -> None:
+    # Padded to a power of two, so that moving frames of many lengths compile few times.
+    rows = np.arange(2 ** (max(frames.steps, default=1) - 1).bit_length())
+    pad = lambda a, rank: a if a.ndim == rank else a.take(rows, 0, mode="clip")  # noqa: E731
+    raise_failure(_frames_status(Frames(pad(frames.A, 3), pad(frames.b, 2)), layout))
+
+
+@compiled
+def _frames_status(frames: Frames, layout: Layout) -> Status:
+    return first_failure(checked(frames).status, check_rotations(frames.A, layout))
+
+
+class Grid(NamedTuple):
+    """n demonstrations at G evenly spaced phases."""
+
+    rows: Float[Array, "n G columns"]
+    frames: Frames
+    """With leading axes (n, G)."""
+    local: Float[Array, "n G P columns"]
+    """As each frame sees them, over `scale`."""
+    scale: Float[Array, " columns"]
+    """The spread of the positions, 1 for a quaternion, and the spread of each extra channel."""
+
+
+def on_grid(found: list[Recording], phases: np.ndarray, layout: Layout) -> Grid:
+    """The demonstrations at the given phases, (n, G)."""
+    each = [recording.at(phase) for recording, phase in zip(found, phases, strict=True)]
+    return _localize(*jax.tree.map(lambda *a: np.stack(a), *each), layout)
+
+
+@compiled
+def _localize(rows: Array, frames: Frames, layout: Layout) -> Grid:
+    d = frames.b.shape[-1]
+    local = jax.vmap(Frames.to_local)(frames, rows[..., :d])
+    size = _spread(local)
+    scale = jnp.broadcast_to(_or_one(jnp.sqrt((size**2).sum(-1).mean())), d)
+    if isinstance(layout, Pose):
+        _, q, extras = layout.split(rows)
+        turns = quaternions.inverse(jax.vmap(frame_quaternions)(frames.A))
+        q = quaternions.multiply(turns, quaternions.normalized(q)[:, :, None])
+        q *= _common_signs(q, local / scale)
+        scale = jnp.concatenate([scale, jnp.ones(4), _or_one(_spread(extras))])
+        local = layout.join(local, q, extras[:, :, None].repeat(q.shape[2], 2))
+    return Grid(rows, frames, local / scale, scale)
+
+
+def _spread(a: Array) -> Array:
+    """The standard deviation over demonstrations and phases; 0 where rounding is all there is."""
+    std = (a - a[0, 0]).std((0, 1))
+    return jnp.where(std > 1e-13 * jnp.abs(a[0, 0]), std, 0)
+
+
+def _or_one(scale: Array) -> Array:
+    return jnp.where(scale > 0, scale, 1)
+
+
+def _common_signs(q: Float[Array, "n G P 4"], position: Array) -> Float[Array, "n 1 P 1"]:
+    """Signs under which the demonstrations agree in each frame, above all when near it."""
+    nearness = 1 / ((position**2).sum(-1).mean(0) + 0.01)
+    # The cube lets the phases where two demonstrations match outvote those where they differ.
+    agreement = jax.lax.map(lambda own: (jnp.vecdot(q, own) ** 3 * nearness).sum(1), q)
+    leading = jnp.linalg.eigh(jnp.moveaxis(agreement, -1, 0))[1][..., -1]
+    return jnp.where(leading.T < 0, -1, 1)[:, None, :, None]

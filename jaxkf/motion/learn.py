@@ -1,0 +1,124 @@
+"""From demonstrations to a skill, with the settings chosen on held-out demonstrations."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkf.core.arrays import check_count, non_negative
+from jaxkf.core.precision import transformed
+from jaxkf.core.status import raise_failure
+from jaxkf.mixture.factors import TPMFA, TPMPPCA
+from jaxkf.mixture.gmm import TPGMM
+from jaxkf.motion.alignment import aligned_phases
+from jaxkf.motion.demonstrations import on_grid, recordings
+from jaxkf.motion.layout import Layout, Pose
+from jaxkf.motion.selection import Method, choose, is_textbook
+from jaxkf.motion.skill import Skill
+
+_PHASES = 256
+# The candidates for each setting. The first stands unless the held-out errors favour another.
+_BY_PHASE = {
+    "n_components": (24, 8, 14, 40, 64),
+    "reg": (0.0,),
+    "shrinkage": (0.5, 0.1, 1.0),
+    "slack": (0.5, 0.0, 0.03, 0.15, 1.5),
+}
+_BY_EM = {"n_components": (6, 3, 4, 9, 13), "reg": (0.1, 1e-6, 1e-3, 1e-2, 1.0)}
+_TEXTBOOK = {"shrinkage": (0.0,), "slack": (0.0,)}
+
+
+def learn(
+    demos: Any,
+    frames: Any,
+    *,
+    times: Any = None,
+    layout: Pose | None = None,
+    align: bool = False,
+    model: Any = None,
+    n_components: Any = None,
+    shrinkage: Any = None,
+    slack: Any = None,
+    reg: Any = None,
+    n_factors: int | None = None,
+) -> Skill:
+    """Learn a movement from a few demonstrations, and the frames of the objects in each.
+
+    A setting that is not given is chosen by leaving out whole demonstrations. Each may also be
+    one value, or a list of candidates with the preferred one first.
+
+    Args:
+        demos: a list of (T, d) arrays, of any lengths.
+        frames: a `Frames` for each, fixed or moving row for row with it.
+        times: a (T,) array for each. Without them, rows are evenly spaced and the duration is 1.
+        layout: a `Pose`, where the rows hold a quaternion and other channels too.
+        align: warp the demonstrations to a common pace first, for those that pause or rush.
+        model: `TPGMM`, `TPMFA` or `TPMPPCA`, for the textbook's EM, product and GMR.
+        n_components: K, the detail along the path.
+        shrinkage: from 0 to 1, how far each frame's covariance is made isotropic.
+        slack: the standard deviation added in a frame, as a share of the distance from it.
+        reg: as for `em`; only with `model`.
+        n_factors: d, for `TPMFA` and `TPMPPCA`.
+
+    >>> import jaxkf as kf
+    >>> demos, frames = kf.datasets.simulated_reaches(count=5)
+    >>> kf.learn(demos[:4], frames[:4]).reproduce(frames[4], steps=100).mean.shape
+    (100, 2)
+    """
+    if transformed():
+        raise TypeError("learn cannot run under jit, vmap or grad. A skill's reproduce can.")
+    if not isinstance(layout, Pose | None):
+        raise ValueError(f"layout must be a kf.Pose; got {layout!r}.")
+    columns = Layout() if layout is None else layout
+    given = {"n_components": n_components, "reg": reg, "shrinkage": shrinkage, "slack": slack}
+    K, reg, shrinkage, slack = _candidates(given, model, columns)
+    if (n_factors is None) == (model in (TPMFA, TPMPPCA)):
+        raise ValueError("n_factors goes with model=kf.TPMFA or kf.TPMPPCA, which need it.")
+    method = Method(model, 0 if n_factors is None else check_count(n_factors, "n_factors"), max(K))
+    found, G = recordings(demos, frames, times, columns), max(_PHASES, 4 * method.most)
+    even = np.tile(np.linspace(0, 1, G), (len(found), 1))
+    grid = on_grid(found, aligned_phases(found, G, columns) if align else even, columns)
+    pairs = (np.array(list(itertools.product(*p)), float) for p in ((K, reg), (shrinkage, slack)))
+    if len(found) <= 2:
+        # A fold of one demonstration has no spread, so it says nothing about the settings.
+        pairs = (candidates[:1] for candidates in pairs)
+    best = choose(grid, *pairs, columns, method=method)
+    raise_failure(best.status)
+    skill = Skill(
+        jax.tree.map(lambda a: a[: int(best.fitting[0])], best.model),
+        grid.scale,
+        *best.blending,
+        None if model is None else best.fitting[1],
+        best.spread,
+        np.mean([recording.duration for recording in found]),
+        best.errors,
+        columns,
+    )
+    return _like(skill, [*demos, *jax.tree.leaves(list(frames))])
+
+
+def _candidates(given: dict[str, Any], model: Any, layout: Layout) -> list[list[Any]]:
+    if model not in (None, TPGMM, TPMFA, TPMPPCA):
+        raise ValueError(f"model must be kf.TPGMM, kf.TPMFA or kf.TPMPPCA; got {model!r}.")
+    textbook = is_textbook(model, layout)
+    defaults = _BY_PHASE | (_BY_EM if model else {}) | (_TEXTBOOK if textbook else {})
+    found = []
+    for name, value in given.items():
+        if value is not None and len(defaults[name]) == 1:
+            raise ValueError(f"{name} has no effect {'with' if model else 'without'} model=.")
+        values = defaults[name] if value is None else np.ravel(value).tolist()
+        check = check_count if name == "n_components" else non_negative
+        found.append([check(value, name) for value in values])
+        if not values or (name == "shrinkage" and max(values) > 1):
+            raise ValueError(f"{name} needs a value, and shrinkage one from 0 to 1; got {value!r}.")
+    return found
+
+
+def _like(skill: Skill, inputs: list[Any]) -> Skill:
+    """The skill, which was learned in float64, in the inputs' precision and kind of array."""
+    arrays = [a for a in inputs if hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.floating)]
+    dtype = np.float32 if arrays and all(a.dtype.itemsize <= 4 for a in arrays) else np.float64
+    skill = jax.tree.map(lambda a: np.asarray(a, dtype)[()], skill)
+    return jax.device_put(skill) if any(isinstance(a, jax.Array) for a in arrays) else skill
