@@ -24,6 +24,7 @@ T = TypeVar("T")
 _FUSED_REDUCTION = 4096
 _UNROLLED_PRODUCT = 10
 _UNROLLED_FACTOR = 8
+_UNROLLED_GRAM_SCHMIDT = 4
 
 
 def _summed(a: Matrix, b: Matrix) -> Matrix:
@@ -107,9 +108,9 @@ def in_lapack_layout(function: Callable[..., Array], *matrices: Matrix) -> Matri
     return jnp.moveaxis(function(*(jnp.moveaxis(a, -1, -3) for a in matrices)), -3, -1)
 
 
-def _sweep(step: Callable[[T, int | Array], T], start: T, count: int) -> T:
+def _sweep(step: Callable[[T, int | Array], T], start: T, count: int, few: int) -> T:
     """Run a step for each pivot: written out when there are few, else as a loop."""
-    if count <= _UNROLLED_FACTOR:
+    if count <= few:
         return functools.reduce(step, range(count), start)
     return lax.fori_loop(0, count, lambda i, state: step(state, i), start)
 
@@ -133,7 +134,7 @@ def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
         factor = jnp.where(order > i, column(rows, i), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
         return rows - factor * row(rows, i)
 
-    rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1)
+    rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1, _UNROLLED_FACTOR)
     pivots = diagonal(rows[..., :m, :])
     return rows[..., m:, :] * _inverse_root(pivots, pivots > 0, 0), pivots
 
@@ -154,11 +155,14 @@ class Triangular(NamedTuple):
         return self.steps[..., :count, :, :] / jnp.where(lengths > 0, lengths, 1), lengths
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def triangularize(rows: Matrix, count: int, tolerance: float = 0.0) -> Triangular:
+@functools.partial(jax.jit, static_argnums=(1, 2), static_argnames="unroll")
+def triangularize(
+    rows: Matrix, count: int, tolerance: float = 0.0, *, unroll: bool = False
+) -> Triangular:
     """Modified Gram-Schmidt on the first `count` rows, carrying the others along.
 
     A row of which no more than `tolerance` of its length is left gets a zero column in L.
+    `unroll` is faster on many lanes, and slower to compile.
     """
     total = rows.shape[-3]
     order, slots = np.arange(total)[:, None, None], np.arange(count)[:, None]
@@ -166,7 +170,7 @@ def triangularize(rows: Matrix, count: int, tolerance: float = 0.0) -> Triangula
     # Below tiny / eps, squares that matter to a length are flushed to zero.
     least = lax.stop_gradient(tolerance**2 * squares(rows) + info.tiny / info.eps)
 
-    def eliminate(i: Array, state: Triangular) -> Triangular:
+    def eliminate(state: Triangular, i: int | Array) -> Triangular:
         products = mm(state.rest, tr(row(state.rest, i)))
         square = row(products, i)
         scale = _inverse_root(square, ~(square <= row(least, i)), 0)
@@ -179,7 +183,8 @@ def triangularize(rows: Matrix, count: int, tolerance: float = 0.0) -> Triangula
 
     shape = (*rows.shape[:-2], count, rows.shape[-1])
     identity = jnp.broadcast_to(eye(total, rows)[:, :count], shape)
-    return lax.fori_loop(0, count, eliminate, Triangular(jnp.zeros_like(identity), rows, identity))
+    start = Triangular(jnp.zeros_like(identity), rows, identity)
+    return _sweep(eliminate, start, count, _UNROLLED_GRAM_SCHMIDT if unroll else 0)
 
 
 @jax.jit

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
+import scipy
 
 
 class Test(NamedTuple):
@@ -29,7 +29,7 @@ def ljung_box(residuals: Any, lags: int) -> Test:
         correlation = (e[..., k:, :] * e[..., :-k, :]).sum(-2) / (e**2).sum(-2)
         pairs = (seen[..., k:, :] & seen[..., :-k, :]).sum(-2)
         statistic += count * (count + 2) * correlation**2 / pairs
-    return Test(statistic, chdtrc(lags, statistic))
+    return Test(statistic, scipy.special.chdtrc(lags, statistic))
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -38,4 +38,4 @@ def jarque_bera(residuals: Any) -> Test:
     e, _, count = _centred(residuals)
     second, third, fourth = ((e**k).sum(-2) / count for k in (2, 3, 4))
     statistic = count / 6 * (third**2 / second**3 + (fourth / second**2 - 3) ** 2 / 4)
-    return Test(statistic, chdtrc(2, statistic))
+    return Test(statistic, scipy.special.chdtrc(2, statistic))

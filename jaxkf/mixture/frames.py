@@ -169,7 +169,7 @@ def product_in_lanes(
     m = mm(A, means) + (b - b[0])
     M = mm(W, inverse)
     equations = join([M, mm(M, m - m[:, :1])])
-    solved = triangularize(tr(equations.reshape(K, P * D, D + 1, -1)), D)
+    solved = triangularize(tr(equations.reshape(K, P * D, D + 1, -1)), D, unroll=fast)
     root, _ = solved.whitening()
     # A rounding's worth more variance keeps a very thin, slanted covariance positive definite.
     cov = symmetric(mm(tr(root), root)) * (1 + 2 * D * eps(W) * eye(D, W))

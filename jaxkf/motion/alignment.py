@@ -1,7 +1,7 @@
 """Dynamic time warping, for demonstrations that pause or rush."""
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+import scipy
 
 from jaxkf.motion.demonstrations import Recording, on_grid
 from jaxkf.motion.layout import Layout
@@ -27,7 +27,7 @@ def aligned_phases(found: list[Recording], G: int, layout: Layout) -> np.ndarray
         spread = seen.var(0).sum(-1) + 0.1 * (mean[..., :d] ** 2).sum(-1) + 1e-3
         weights = 1 / spread / (1 / spread).sum(-1, keepdims=True)
         warps = np.array([fine[_warp(x, mean, weights)] for x in local])
-        pace = np.median(uniform_filter1d(np.diff(warps), max(G // 32, 1)), axis=0)
+        pace = np.median(scipy.ndimage.uniform_filter1d(np.diff(warps), max(G // 32, 1)), axis=0)
         common = np.append(0, np.cumsum(pace + 1e-3 / G))
         phases = np.array([np.interp(even * common[-1], common, warp) for warp in warps])
         nearest = np.rint(phases * (len(fine) - 1)).astype(int)

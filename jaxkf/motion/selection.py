@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -85,11 +86,11 @@ def is_textbook(cls: Any, layout: Layout) -> bool:
 
 def _safest(errors: Float[Array, "candidates demos"]) -> Array:
     """The candidate with the largest assured gain over the first, by a paired t-test."""
-    from scipy import special  # slow to import
-
     errors = jnp.where(jnp.isnan(errors), jnp.finfo(errors.dtype).max ** 0.25, errors)
     gains, n = errors[0] - errors, errors.shape[1]
-    assured = gains.mean(1) - special.stdtrit(n - 1, _CONFIDENCE) * gains.std(1, ddof=1) / n**0.5
+    assured = (
+        gains.mean(1) - scipy.special.stdtrit(n - 1, _CONFIDENCE) * gains.std(1, ddof=1) / n**0.5
+    )
     # Rounding must not decide between candidates that are as good as each other.
     return jnp.argmax(assured >= assured.max() - 1e-6 * errors[0].mean())
 

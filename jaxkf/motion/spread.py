@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import scipy
 from jaxtyping import Array, Float
 
 from jaxkf.mixture.full import Factored, as_diagonal, variances_of
@@ -40,8 +41,6 @@ def from_errors(
     errors: Float[Array, "demos G n"], A: Array, relevance: Array, units: Array, layout: Layout
 ) -> Float[Array, "knots P n n"]:
     """The errors' second moments in each frame, widened until 95% of them lie in the 95% region."""
-    from scipy import special  # slow to import
-
     count, G, n = errors.shape
     phase = jnp.linspace(0, 1, G)
     local = jnp.linalg.solve(layout.carry(A), errors[:, :, None, :, None])[..., 0]
@@ -61,8 +60,10 @@ def from_errors(
 
     squares = jax.vmap(distances)(errors, each, A, relevance)
     # Even normal errors need a wider region when their variance is estimated from so few.
-    least = n * special.fdtri(n, count * n, _LEVEL)
-    widening = jnp.maximum(jnp.quantile(squares, _LEVEL), least) / special.chdtri(n, 1 - _LEVEL)
+    least = n * scipy.special.fdtri(n, count * n, _LEVEL)
+    widening = jnp.maximum(jnp.quantile(squares, _LEVEL), least) / scipy.special.chdtri(
+        n, 1 - _LEVEL
+    )
     return widening * estimate(each.mean(0), count)
 
 
