@@ -98,8 +98,8 @@ def skills(chosen):
         )
 
 
-def situations(chosen):
-    count, looped, t = 10_000, 100, np.linspace(0, 1, 200)[:, None]
+def situations(chosen, count=10_000):
+    looped, t = 100, np.linspace(0, 1, 200)[:, None]
     X = local_samples(*kf.datasets.simulated_reaches(5))
     model = kf.em(kf.TPGMM.init(X, 6, phase=X[:, 0, 0]), X).model
     _, frames = kf.datasets.simulated_reaches(count, steps=2, seed=1)
@@ -120,9 +120,10 @@ def situations(chosen):
 
     for name, part in ("means", lambda path: path.mean), ("with covariances", lambda path: path):
         paths = jax.jit(jax.vmap(lambda f, part=part: part(kf.gmr(model.adapt(f), t))))
+        written = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(paths.eval_shape(frames)))
         yield Case(
             f"`adapt` and GMR under `vmap`, {name}",
-            "10,000 situations of 200 steps, K=6 D=3",
+            f"{count:,} situations of 200 steps, K=6 D=3; {written / 1e6:.0f} MB out",
             lambda paths=paths: paths(frames),
             {"gmr": peer},
             30,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkf as kf
-from bench.timing import Case
+from bench.timing import Case, in_precision
 
 T = 10_000
 SHAPES = [(1, 1), (4, 2), (13, 1), (2, 1), (3, 5), (6, 3), (9, 4), (17, 3), (24, 6), (32, 8)]
@@ -92,6 +92,37 @@ def gradient_case(work, n, m, target, gaps=0.0):
         units=T,
         comparable=lambda: ours(arrays, z),
     )
+
+
+def cuthbert_likelihood(arrays, z):
+    from cuthbert import filter
+    from cuthbert.gaussian import kalman
+
+    (A, H, Q, R), (m, n) = arrays, arrays[1].shape
+    dynamics, noise = (A, jnp.zeros(n), jnp.linalg.cholesky(Q)), jnp.linalg.cholesky(R)
+    peer = kalman.build_filter(
+        jnp.zeros(n), jnp.eye(n), lambda _: dynamics, lambda y: (H, jnp.zeros(m), noise, y)
+    )
+    return filter(peer, z, peer.init_prepare()).log_normalizing_constant[-1]
+
+
+def odd_case(n, m, dtype, steps=2001):
+    given = jax.tree.map(lambda a: a.astype(dtype), problem(n, m, steps))
+    likelihoods = LIKELIHOODS | {"cuthbert": cuthbert_likelihood}
+    peers = {
+        name: lambda f=f: in_precision(with_gradient(f), given) for name, f in likelihoods.items()
+    }
+    work, ours = f"likelihood and gradient, {np.dtype(dtype)}", with_gradient(our_likelihood)
+    tolerance = 1e-6 if dtype is float else 1e-2
+    return Case(
+        work, f"n={n} m={m} T={steps:,}", in_precision(ours, given), peers, 2, steps, tolerance
+    )
+
+
+def odd(chosen):
+    """Both precisions, with more measurements than states too."""
+    for n, m in [(11, 2), (7, 9), (3, 2)][chosen]:
+        yield from (odd_case(n, m, dtype) for dtype in (float, np.float32))
 
 
 def gaps(chosen):
@@ -235,4 +266,4 @@ def length(chosen):
         yield case
 
 
-SUITES = [gaps, steady, varying, filters, smoothers, online, length]
+SUITES = [gaps, steady, odd, varying, filters, smoothers, online, length]

@@ -77,8 +77,8 @@ def em64(chosen):
         yield Case("EM, float64", f"D={D} K={K} N={N:,}", our_em(*given), peers, 10, ITERATIONS)
 
 
-def em32(chosen):
-    for D, K, N in SHAPES[chosen]:
+def em32(chosen, shapes=SHAPES):
+    for D, K, N in shapes[chosen]:
         x, start = clusters(D, K, np.float32, N)
         given = jnp.asarray(x), start
         peers = {"gmmx": lambda given=given: gmmx_em(*given)}

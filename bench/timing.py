@@ -25,6 +25,23 @@ class Case:
     peer_units: int | None = None
     comparable: Callable | None = None
     """Our answer on the peers' input, where ours is timed on a harder one."""
+    interfaces: dict[str, Callable] = dataclasses.field(default_factory=dict)
+    """Other ways to call ours, each with the members that one call holds."""
+
+
+def accelerated():
+    return jax.default_backend() != "cpu"
+
+
+def in_precision(function, given):
+    """A contender that runs in the precision of its arrays, and never in TF32."""
+    wide = jax.tree.leaves(given)[0].dtype == np.float64
+
+    def call():
+        with jax.enable_x64(wide), jax.default_matmul_precision("highest"):
+            return function(*given)
+
+    return call
 
 
 def installed(name):
@@ -38,11 +55,9 @@ def seconds(function):
     return time.perf_counter() - start, answer
 
 
-def check(case, name, ours, theirs):
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        gap = np.abs(np.ravel(a) - np.ravel(b)).max() / np.abs(b).max()
-        if not gap <= case.tolerance:
-            raise SystemExit(f"{case.work}, {case.shape}: {name} and jaxkf differ by {gap:.1e}")
+def difference(ours, theirs):
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
+    return np.max([np.abs(np.ravel(a) - np.ravel(b)).max() / np.abs(b).max() for a, b in pairs])
 
 
 def duration(value):
@@ -59,32 +74,42 @@ HEADER = (
 
 def measure(case, budget):
     """A row of the table. Each contender's best time counts, from turns of `budget` seconds."""
-    contenders, first = {"jaxkf": case.ours}, {}
+    contenders, first, notes = {"jaxkf": case.ours}, {}, []
     first["jaxkf"], answer = seconds(case.ours)
     answer = case.comparable() if case.comparable else answer
-    missing = [name for name in case.peers if not installed(name)]
     for name, load in case.peers.items():
-        if name not in missing:
-            contenders[name] = load()
-            first[name], theirs = seconds(contenders[name])
-            check(case, name, answer, theirs)
+        if not installed(name):
+            notes.append(f"{name} is not installed")
+            continue
+        contender = load()
+        first[name], theirs = seconds(contender)
+        if (gap := difference(answer, theirs)) <= case.tolerance:
+            contenders[name] = contender
+        else:
+            notes.append(f"{name} **differs** by {gap:.0e}")
+    best = best_times(contenders, budget)
+    ours = best.pop("jaxkf") / case.units
+    best = {name: found / (case.peer_units or case.units) for name, found in best.items()}
+    notes = [f"{name.strip('()')} {duration(t)}" for name, t in best.items()] + notes
+    own = duration(ours)
+    for name, (function, members) in case.interfaces.items():
+        function()
+        own += f"; {name} {duration(best_times({name: function}, budget / 3)[name] / members)}"
+    shown, target, firsts = "", "", f"{first['jaxkf']:.1f} s"
+    if best:
+        fastest = min(best, key=best.get)
+        ratio, firsts = best[fastest] / ours, f"{firsts}, {first[fastest]:.1f} s"
+        shown = f"{float(f'{ratio:.3g}' if ratio < 10 else f'{ratio:.2g}'):g}×"
+        if case.target:
+            target = f"{case.target}×" + " **missed**" * (ratio < case.target)
+    cells = case.work, case.shape, own, ", ".join(notes), shown, target, firsts
+    return "| " + " | ".join(cells) + " |"
+
+
+def best_times(contenders, budget):
     times = {name: [] for name in contenders}
     for turn in (1, 2, 3):
         for name, function in contenders.items():
             while len(times[name]) < turn or sum(times[name]) < turn * budget:
                 times[name].append(seconds(function)[0])
-    ours = min(times.pop("jaxkf")) / case.units
-    best = {name: min(found) / (case.peer_units or case.units) for name, found in times.items()}
-    peers = [f"{name.strip('()')} {duration(t)}" for name, t in best.items()]
-    peers += [f"{name} is not installed" for name in missing]
-    ratio, target, firsts = "", "", f"{first['jaxkf']:.1f} s"
-    if best:
-        fastest = min(best, key=best.get)
-        ratio, firsts = (
-            f"{float(f'{best[fastest] / ours:.2g}'):g}×",
-            f"{firsts}, {first[fastest]:.1f} s",
-        )
-        if case.target:
-            target = f"{case.target}×" + " **missed**" * (best[fastest] < case.target * ours)
-    cells = case.work, case.shape, duration(ours), ", ".join(peers), ratio, target, firsts
-    return "| " + " | ".join(cells) + " |"
+    return {name: min(found) for name, found in times.items()}

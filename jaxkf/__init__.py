@@ -3,6 +3,7 @@
 from jaxkf import datasets as datasets
 from jaxkf import models as models
 from jaxkf.core.gaussian import Gaussian as Gaussian
+from jaxkf.core.platform import tuned_for as tuned_for
 from jaxkf.core.status import Cause as Cause
 from jaxkf.core.status import ConvergenceWarning as ConvergenceWarning
 from jaxkf.core.status import NumericalError as NumericalError

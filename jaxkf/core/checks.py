@@ -4,12 +4,12 @@ Each gives back a harmless stand-in for a bad array, so that no NaN reaches the 
 parameter that a failed member of a batch shares with the others.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core.linalg import Matrix, diagonal, eye, in_lapack_layout, symmetric, tr, whiten
+from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
 
@@ -51,7 +51,7 @@ def covariance(
         return ~jnp.isfinite(C).all((0, 1)), skew, ~(pivots > 0).all((0, 1))
 
     matrices = lax.stop_gradient(array).reshape(-1, n, n)
-    if n > _SMALL and jax.default_backend() == "cpu":
+    if n > _SMALL and on_cpu():
         # One matrix at a time stays in cache.
         found = lax.map(faults, matrices[..., None])
     else:

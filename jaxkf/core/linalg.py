@@ -17,6 +17,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxkf.core.platform import on_cpu
+from jaxkf.core.transforms import with_derivative
+
 Matrix = Float[Array, "... rows columns lanes"]
 T = TypeVar("T")
 
@@ -25,6 +28,9 @@ _FUSED_REDUCTION = 4096
 _UNROLLED_PRODUCT = 10
 _UNROLLED_FACTOR = 8
 _UNROLLED_GRAM_SCHMIDT = 4
+# On an accelerator, sums up to this length fuse with their neighbours and save a launch.
+_FUSED_INNER = 16
+_LAPACK_FACTOR = 16
 
 
 def _summed(a: Matrix, b: Matrix) -> Matrix:
@@ -38,7 +44,8 @@ def _product(a: Matrix, b: Matrix) -> Matrix:
     rows, columns = a.shape[-3], b.shape[-2]
     if inner == 1:
         return a * b
-    if math.prod(stack) * rows * inner * columns * lanes < _FUSED_REDUCTION:
+    small = math.prod(stack) * rows * inner * columns * lanes < _FUSED_REDUCTION
+    if small or not on_cpu() and inner <= _FUSED_INNER:
         return _summed(a, b)
     if lanes == 1 and (inner > _UNROLLED_PRODUCT or inner > 3 and rows * columns > 256):
         # Left to itself, XLA would transpose the whole stack to share one left factor.
@@ -127,6 +134,8 @@ def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
     only if they are all positive; W is finite either way.
     """
     m = C.shape[-2]
+    if m > _LAPACK_FACTOR and on_cpu():
+        return _whiten_by_lapack(C)
     order = np.arange(m)[:, None, None]
 
     def eliminate(rows: Matrix, i: int | Array) -> Matrix:
@@ -137,6 +146,24 @@ def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
     rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1, _UNROLLED_FACTOR)
     pivots = diagonal(rows[..., :m, :])
     return rows[..., m:, :] * _inverse_root(pivots, pivots > 0, 0), pivots
+
+
+def _whiten_by_lapack(C: Matrix) -> tuple[Matrix, Matrix]:
+    def factor(C: Array) -> tuple[Array, Array]:
+        identity = jnp.eye(len(C), dtype=C.dtype)
+        tried = jnp.linalg.cholesky(lax.stop_gradient(C))
+        definite = jnp.isfinite(tried.diagonal()).all()
+        like = jnp.linalg.cholesky(jnp.where(definite, C, identity))
+        L = with_derivative(jnp.where(definite, tried, identity), like)
+        W = jax.scipy.linalg.solve_triangular(L, identity, lower=True)
+        # NaN in C stays NaN, so that overflow is not taken for a singular matrix.
+        return W * definite, jnp.where(definite, L.diagonal() ** 2, 0 * C.diagonal())[:, None]
+
+    # One matrix at a time stays in cache.
+    stack = jnp.moveaxis(C, -1, -3)
+    found = lax.map(factor, stack.reshape(-1, *stack.shape[-2:]))
+    W, pivots = (jnp.moveaxis(a.reshape(*stack.shape[:-1], -1), -3, -1) for a in found)
+    return W, pivots
 
 
 class Triangular(NamedTuple):
@@ -184,7 +211,8 @@ def triangularize(
     shape = (*rows.shape[:-2], count, rows.shape[-1])
     identity = jnp.broadcast_to(eye(total, rows)[:, :count], shape)
     start = Triangular(jnp.zeros_like(identity), rows, identity)
-    return _sweep(eliminate, start, count, _UNROLLED_GRAM_SCHMIDT if unroll else 0)
+    few = _UNROLLED_GRAM_SCHMIDT * unroll if on_cpu() else _UNROLLED_FACTOR
+    return _sweep(eliminate, start, count, few)
 
 
 @jax.jit

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jaxkf.core.platform import with_automatic_sharding
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -33,7 +35,8 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     def pinned(args: Any, dtype: np.dtype, options: tuple[tuple[str, Any], ...]) -> Any:
         with jax.default_matmul_precision("highest"):
-            return function(*cast(args, dtype), **dict(options))  # pyright: ignore[reportCallIssue]
+            run = functools.partial(function, **dict(options))  # pyright: ignore[reportCallIssue]
+            return with_automatic_sharding(run, *cast(args, dtype))
 
     pinned.__name__ = function.__name__
     jitted = jax.jit(pinned, static_argnums=(1, 2))

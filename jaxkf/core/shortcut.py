@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxkf.core.platform import groups_of, on_cpu
 from jaxkf.core.transforms import map_chunks
 
 T = TypeVar("T")
@@ -122,16 +123,14 @@ def _batch_in_turns(arrays: Any, axes: Any, *, task: Any, together: int) -> tupl
     pairs = list(zip(arrays, axes, strict=True))
     stacks = [None if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
     size = len(jax.tree.leaves(stacks)[0])
-    # With several devices the batch may be sharded, and a loop would gather it.
-    looped = jax.default_backend() == "cpu" and jax.device_count() == 1 and size > together
 
     def member(rows: list[Any], alone: bool = False) -> list[Any]:
         leaves = [array if row is None else row for array, row in zip(arrays, rows, strict=True)]
         return (_in_turns.bind if alone else _evaluate)(*leaves, task=task, together=together)
 
-    if not looped:
+    if not on_cpu() or size <= together:
         results = jax.vmap(member)(stacks)
-    elif together == 1:
+    elif together == 1 and groups_of(size) == 1:
         # Bound again, so that an enclosing `vmap` takes turns too.
         results = jax.lax.map(functools.partial(member, alone=True), stacks)
     else:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxkf.core.platform import to_host
 from jaxkf.core.precision import Exact, transformed
 
 T = TypeVar("T")
@@ -153,7 +154,7 @@ class Status(eqx.Module, Exact):
     @property
     def message(self) -> str:
         """The cause and the remedy in words; of a batch, those of its first failure."""
-        codes = np.asarray(self.code).reshape(-1, 3)
+        codes = to_host(self.code).reshape(-1, 3)
         member = int(np.argmax(codes[:, 0] != 0))
         cause, name, index = codes[member].tolist()
         unit = "step" if name < _STEPWISE else "row"
@@ -193,7 +194,9 @@ def together(*checked: tuple[Array, Status]) -> tuple[list[Array], Status]:
 
 def first_in_batch(status: Status) -> Status:
     """The status of the first member that failed, or success."""
-    return Status(status.code.reshape(-1, 3)[jnp.argmin(status.ok)])
+    # A sum and not an index, which would gather a sharded batch.
+    first = jnp.arange(status.ok.size) == jnp.argmin(status.ok)
+    return Status((status.code.reshape(-1, 3) * first[:, None]).sum(0, dtype=jnp.int32))
 
 
 def nan_unless(ok: Bool[Array, ""], tree: T) -> T:
@@ -205,5 +208,5 @@ def nan_unless(ok: Bool[Array, ""], tree: T) -> T:
 
 def raise_failure(status: Status, throw: bool = True) -> None:
     """Raise a failure, unless told not to or under a transformation."""
-    if throw and not transformed() and np.asarray(status.code)[..., 0].any():
+    if throw and not transformed() and to_host(status.code)[..., 0].any():
         raise NumericalError(status.message)

@@ -9,6 +9,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
+from jaxkf.core.platform import groups_of
+
 T = TypeVar("T")
 
 
@@ -22,8 +24,24 @@ def map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
     N = len(jax.tree.leaves(rows)[0])
     if length >= N:
         return function(rows)
+    if (groups := groups_of(N)) > 1:
+        found = jax.vmap(lambda rows: _map_chunks(function, rows, length))(in_groups(rows, groups))
+        return jax.tree.map(lambda a: lax.collapse(a, 0, 2), found)
+    return _map_chunks(function, rows, length)
+
+
+def in_groups(rows: T, groups: int) -> T:
+    """Equal runs of rows, on a new first axis."""
+    return jax.tree.map(lambda a: a.reshape(groups, len(a) // groups, *a.shape[1:]), rows)
+
+
+def _map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
+    N = len(jax.tree.leaves(rows)[0])
+    length = min(length, N)
     # Padding copies the rows and the results, so a length that needs none is worth looking for.
-    length = next((n for n in range(length, length // 2, -1) if N % n == 0), length)
+    # Best of all is one that fills the vector registers.
+    divisors = [n for n in range(length, length // 2, -1) if N % n == 0]
+    length = min(divisors, key=lambda n: n % 8 > 0, default=length)
 
     def cut(a: Array) -> Array:
         padded = jnp.concatenate([a, a[: -N % length]]) if N % length else a

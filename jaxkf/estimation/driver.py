@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
+from jaxkf.core.platform import is_spread, on_cpu
 from jaxkf.core.precision import transformed
 from jaxkf.core.progress import Progress
 from jaxkf.estimation.search import Search
@@ -25,7 +26,8 @@ def _for(settings: Settings, turns: float) -> Settings:
 
 def run(task: Task, state: Search, settings: Settings, width: int) -> Search:
     """Go on to the end, or for one turn if `settings.turns` is 1, on `width` series at a time."""
-    if transformed():
+    # Processes that share the work must all take the same steps, whatever their clocks say.
+    if transformed() or is_spread(task.data.z):
         return advance(task, state, settings)
     if task.data.mode == "each":
         return _run_each(task, state, settings, width)
@@ -44,7 +46,7 @@ def run(task: Task, state: Search, settings: Settings, width: int) -> Search:
 
 def side_by_side(states: int, count: int) -> int:
     """How many series to search at once: on a CPU, as many as keep a step in cache."""
-    return min(count, max(128 // states, 16)) if jax.default_backend() == "cpu" else count
+    return min(count, max(128 // states, 16)) if on_cpu() else count
 
 
 def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Search:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxkf.core.arrays import check_count, non_negative
+from jaxkf.core.platform import is_spread, to_host
 from jaxkf.core.precision import as_key, transformed
 from jaxkf.core.status import ConvergenceWarning, raise_failure
 from jaxkf.core.tables import Labels
@@ -108,10 +109,10 @@ def fit_each(
     data, labels = read(zs, inputs, each=True)
     task = Task(as_spec(spec, free, params).aligned(labels.index), data, method)
     result = _estimate(task, labels, _settings(tol, max_iter))
-    if throw and not transformed() and not np.all(result.converged):
-        bad = np.flatnonzero(~np.asarray(result.converged))
+    if throw and not transformed() and not to_host(result.converged).all():
+        bad = np.flatnonzero(~to_host(result.converged))
         named = ", ".join(str(labels.columns[i] if labels.columns else i) for i in bad[:5])
-        cause = "Raise max_iter." if np.all(result.status.ok) else result.status.message
+        cause = "Raise max_iter." if to_host(result.status.ok).all() else result.status.message
         message = f"{len(bad)} of {len(data.z)} series failed or did not converge: {named}"
         warnings.warn(
             f"{message}{' ...' * (len(bad) > 5)}. {cause}", ConvergenceWarning, stacklevel=2
@@ -138,7 +139,7 @@ def _estimate(
     state, model = begin(task, key, starts=starts)
     check_index(task, model, labels)
     searched, data = task, task.data
-    if not transformed():
+    if not transformed() and not is_spread(data.z):
         spec, z = task.spec.simplified(np.asarray(data.z))
         if spec is not task.spec:
             z = jax.device_put(z) if isinstance(data.z, jax.Array) else z

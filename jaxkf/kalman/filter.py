@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.linalg import Matrix, mm, symmetric, tr
 from jaxkf.core.precision import compiled
-from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Status, nan_unless, raise_failure
 from jaxkf.kalman import blocks, diffuse
+from jaxkf.kalman.batches import over_series
 from jaxkf.kalman.forward import Gains, Means, cut, forward
 from jaxkf.kalman.gradient import Evidence, evidence
 from jaxkf.kalman.likelihood import status_of
@@ -75,7 +75,7 @@ class Passed(NamedTuple):
     V: Matrix
 
 
-@shortcut
+@over_series
 def run(steps: Steps, start: Moments, *, method: str, fast: bool) -> Passed:
     """Filter, keeping every moment."""
 

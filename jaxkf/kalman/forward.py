@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxkf.core.linalg import Matrix, diagonal, mm, square_root, tr
+from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.kalman import blocks
 from jaxkf.kalman.health import Health, rounding, worst
@@ -118,9 +119,10 @@ def cut(steps: Steps, method: str, fast: bool) -> Steps:
 
 
 def repeated(steps: Steps) -> Bool[Array, " blocks"] | None:
-    """Which blocks have the matrices and gaps of the one before; None if the matrices vary."""
+    """Which blocks have the matrices and gaps of the one before; None if none is reused."""
     *matrices, observed = covariance_inputs(steps)
-    if any(leaf.ndim > 3 for leaf in jax.tree.leaves(matrices)):
+    # Skipping a block is a branch, for which an accelerator would wait on the host.
+    if not on_cpu() or any(leaf.ndim > 3 for leaf in jax.tree.leaves(matrices)):
         return None
     return (observed == jnp.roll(observed, 1, axis=0)).all((1, 2, 3, 4))
 

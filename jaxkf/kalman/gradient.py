@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkf.core.linalg import Matrix, mm, symmetric, tr
-from jaxkf.core.shortcut import shortcut
 from jaxkf.kalman import blocks, diffuse
 from jaxkf.kalman.backward import backward, curvatures, scores
+from jaxkf.kalman.batches import over_series
 from jaxkf.kalman.forward import (
     Factors,
     Gains,
@@ -65,7 +65,7 @@ def _total(a: Matrix, like: Matrix) -> Matrix:
     return mm(ones, a.reshape(len(a), -1, a.shape[-1])).reshape(a.shape[1:])
 
 
-@shortcut
+@over_series
 def value_and_gradient(
     steps: Steps, start: Moments, *, method: str, wanted: frozenset[str], fast: bool
 ) -> tuple[Evidence, dict[str, Matrix]]:

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxkf.core.arrays import as_array
 from jaxkf.core.linalg import Matrix
+from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.core.tables import Labels, spacing
@@ -84,7 +85,7 @@ def choose(method: Method, steps: int) -> str:
         raise ValueError(f'method must be "auto", "sequential" or "parallel"; got {method!r}.')
     if method != "auto":
         return method
-    return "guarded" if steps >= _LONG and jax.default_backend() != "cpu" else "sequential"
+    return "guarded" if steps >= _LONG and not on_cpu() else "sequential"
 
 
 def series_shape(z: Array, m: int) -> tuple[int, int]:

@@ -9,9 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkf.core.linalg import Matrix, mm, tr
+from jaxkf.core.platform import on_cpu
 
 Carry = TypeVar("Carry")
 T = TypeVar("T")
+
+# On an accelerator, so that kernels fuse across steps and the counter needs fewer of its own.
+_UNROLLED_STEPS = 4
 
 
 def lanes_of(*trees: Any) -> int:
@@ -34,6 +38,7 @@ def scan(
         widen(carry, lanes_of(carry, arrays)),
         varying,
         reverse=reverse,
+        unroll=1 if on_cpu() else _UNROLLED_STEPS,
     )
 
 

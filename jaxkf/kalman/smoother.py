@@ -8,11 +8,11 @@ from jaxtyping import Array, Float
 
 from jaxkf.core.linalg import Matrix, diagonal, mm, symmetric, tr
 from jaxkf.core.precision import compiled, eps
-from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Status, nan_unless, raise_failure
 from jaxkf.core.transforms import repair
 from jaxkf.kalman import blocks, diffuse
 from jaxkf.kalman.backward import backward, curvatures, scores
+from jaxkf.kalman.batches import over_series
 from jaxkf.kalman.filter import States
 from jaxkf.kalman.forward import Factors, Gains, cut, forward
 from jaxkf.kalman.gradient import Evidence, evidence
@@ -64,7 +64,7 @@ class _Smoothed(NamedTuple):
     """1 if the covariances lost too many digits."""
 
 
-@shortcut
+@over_series
 def _both_passes(steps: Steps, start: Moments, *, method: str, fast: bool) -> _Smoothed:
     cut_steps, T = cut(steps, method, fast), len(steps.y)
 

@@ -10,7 +10,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.arrays import as_array, optional_array
-from jaxkf.core.transforms import map_chunks, with_derivative
+from jaxkf.core.platform import groups_of, on_cpu
+from jaxkf.core.transforms import in_groups, map_chunks, with_derivative
 
 T = TypeVar("T")
 
@@ -73,7 +74,7 @@ def columns(X: Array, features: Array | None) -> Float[Array, "N P D"]:
 
 def chunk_length(rows: int, width: int, like: Array) -> int:
     """How many rows to take at once, if each needs `width` numbers of working space."""
-    budget = _CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_BYTES
+    budget = _CPU_CHUNK_BYTES if on_cpu() else _ACCELERATOR_CHUNK_BYTES
     most = max(budget // (width * like.dtype.itemsize), 256)
     chunks = -(-rows // most)
     return rows if chunks <= 1 else -(-rows // (16 * chunks)) * 16
@@ -98,6 +99,26 @@ def fold(
     measure: Callable[[Chunk], T], samples: Samples, width: int, merge: Callable[[T, T], T] = add
 ) -> T:
     """Measure every chunk, and merge what is found. Zeros must stand for no samples."""
+    N = len(samples.data.X)
+    if (groups := groups_of(N)) == 1:
+        return _fold(measure, samples, width, merge, 0)
+
+    def one(data: Data, first: Array) -> T:
+        return _fold(measure, samples._replace(data=data), width, merge, first)
+
+    # Each device works through its own rows, and only what they found is exchanged.
+    found = jax.vmap(one)(in_groups(samples.data, groups), jnp.arange(groups) * (N // groups))
+    nothing = jax.tree.map(lambda a: jnp.zeros_like(a[0]), found)
+    return lax.scan(lambda total, part: (merge(total, part), None), nothing, found)[0]
+
+
+def _fold(
+    measure: Callable[[Chunk], T],
+    samples: Samples,
+    width: int,
+    merge: Callable[[T, T], T],
+    first: Any,
+) -> T:
     data, centre, unit = samples
     N = len(data.X)
     length = chunk_length(N, width, centre)
@@ -116,7 +137,7 @@ def fold(
         x = jnp.moveaxis(columns(part.X, part.features) - centre, 0, -1)
         finite = jnp.isfinite(x)
         x, weights = jnp.where(used & finite, x, 0), jnp.where(used, weights, 0) / unit
-        return measure(Chunk(x, weights, finite | ~used, part.phase, rows))
+        return measure(Chunk(x, weights, finite | ~used, part.phase, first + rows))
 
     if count == 1:
         return visit(0, data)
@@ -135,6 +156,17 @@ def fold(
     still, chunks = lax.stop_gradient(data), jax.tree.map(stacked, data)
     nothing = zeros(visit, jnp.array(0), jax.tree.map(lambda a: a[0], chunks))
     return lax.scan(step, nothing, (jnp.arange(count), starts, chunks))[0]
+
+
+def row_of(rows: T, i: Any) -> T:
+    """Row i of each array, with its first axis kept, read without moving the others."""
+    N = len(jax.tree.leaves(rows)[0])
+    groups = groups_of(N)
+
+    def read(a: Array) -> Array:
+        return a[:, i % (N // groups)][i // (N // groups)][None]
+
+    return jax.tree.map(read, in_groups(rows, groups))
 
 
 def map_rows(function: Callable[[Any], T], rows: Any, width: int) -> T:

@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, failure_at, first_failure
-from jaxkf.mixture.samples import Chunk, Data, Samples, add, columns, fold
+from jaxkf.mixture.samples import Chunk, Data, Samples, add, columns, fold, row_of
 
 # The least standard deviation of a component, as a share of its column's, by size of dtype.
 _FLOOR = {4: 2e-6, 8: 1e-10}
@@ -44,7 +43,7 @@ def tally(data: Data) -> tuple[Tally, Status]:
     unit = lax.stop_gradient(jnp.where(mass > 0, 1 if weights is None else weights.max(), mass))
     # Measured from one of its own values, a constant column is exactly zero.
     i = 0 if weights is None else jnp.argmax(weights)
-    anchor = columns(*jax.tree.map(lambda a: lax.stop_gradient(a)[i][None], (X, features)))[0]
+    anchor = columns(*row_of(lax.stop_gradient((X, features)), i))[0]
     anchor, D = jnp.where(jnp.isfinite(anchor), anchor, 0), X.shape[-1]
 
     def measure(chunk: Chunk) -> tuple[tuple[Array, Array], Array]:

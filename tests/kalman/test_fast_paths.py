@@ -101,3 +101,15 @@ def test_an_accelerators_choice_takes_every_model(monkeypatch):
     for model in model, model.replace(U=0 * model.U):  # noqa: B020
         close(ours(model, z), theirs(model, z))
     jax.clear_caches()
+
+
+def test_a_large_batch_with_the_same_gaps_or_its_own():
+    model, _ = random_model(0, n=2, m=2)
+    z = np.random.default_rng(0).normal(size=(301, 12, 2))
+    z[:, 3, 1] = np.nan
+    alone = jax.jit(jax.value_and_grad(kf.log_likelihood))
+    together = jax.jit(jax.vmap(alone, (None, 0)))
+    for odd in z[300, 0, 0], np.nan:
+        z[300, 0, 0] = odd
+        for i in 0, 300:
+            close(jax.tree.map(lambda a, i=i: a[i], together(model, z)), alone(model, z[i]))
