@@ -2,6 +2,7 @@
 
 from jaxkf import datasets as datasets
 from jaxkf import models as models
+from jaxkf import plot as plot
 from jaxkf.core.gaussian import Gaussian as Gaussian
 from jaxkf.core.platform import tuned_for as tuned_for
 from jaxkf.core.status import Cause as Cause
@@ -58,3 +59,5 @@ from jaxkf.motion.skill import Skill as Skill
 from jaxkf.motion.tracking import Tracking as Tracking
 from jaxkf.motion.tracking import track as track
 from jaxkf.motion.via import Via as Via
+from jaxkf.storage.files import load as load
+from jaxkf.storage.files import save as save

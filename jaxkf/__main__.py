@@ -23,21 +23,16 @@ def fit_nile() -> tuple[np.ndarray, kf.FilterResult]:
     return z, kf.kalman_filter(result.model, z)
 
 
-def learn_reach() -> tuple[list[np.ndarray], kf.Frames, kf.Gaussian]:
+def learn_reach() -> tuple[list[np.ndarray], kf.Frames, kf.Path]:
     """Learn from all the demonstrations but the last, and reproduce that one from its frames."""
-    demos, frames = kf.datasets.simulated_reaches(count=11)
-    t = np.linspace(0, 1, len(demos[0]))[:, None]
-    seen = zip(demos[:-1], frames[:-1], strict=True)
-    X = np.concatenate([f.with_time().to_local(np.hstack([t, x])) for x, f in seen])
-    # Few demonstrations overfit the correlations, which a large reg weakens.
-    result = kf.em(kf.TPGMM.init(X, n_components=6, phase=X[:, 0, 0]), X, reg=0.2)
-    path = kf.gmr(result.model.adapt(frames[-1].with_time()), t)
+    demos, frames = kf.datasets.simulated_reaches(count=7)
+    skill = kf.learn(demos[:-1], frames[:-1])
+    path = skill.reproduce(frames[-1])
 
     def error(guess: Any) -> float:
         return np.sqrt(((guess - demos[-1]) ** 2).sum(-1).mean())
 
     print(f"A reach learned from {len(demos) - 1} simulated demonstrations")
-    print(f"  EM converged in {result.iterations} iterations")
     print(f"  RMS error between new frames: {error(path.mean):.3f}")
     print(f"  RMS error of the demonstrations' average: {error(np.mean(demos[:-1], 0)):.3f}\n")
     return demos, frames[-1], path
@@ -46,20 +41,14 @@ def learn_reach() -> tuple[list[np.ndarray], kf.Frames, kf.Gaussian]:
 def draw_nile(ax: Any, z: np.ndarray, level: kf.Gaussian) -> None:
     years = 1871 + np.arange(len(z))
     ax.plot(years, z, ".", color="0.4", label="measured")
-    ax.plot(years, level.mean, label="filtered level")
-    ax.fill_between(
-        years, *(end[:, 0] for end in level.interval()), alpha=0.2, label="95% interval"
-    )
+    kf.plot.states(level, times=years, ax=ax, label="filtered level, 95%")
     ax.set(title="The Nile at Aswan", xlabel="year", ylabel="flow (1e8 m³)")
 
 
-def draw_reach(ax: Any, demos: list[np.ndarray], frames: kf.Frames, path: kf.Gaussian) -> None:
-    for i, demo in enumerate(demos[:-1]):
-        ax.plot(*demo.T, color="0.8", label="demonstrations" if i == 0 else None)
+def draw_reach(ax: Any, demos: list[np.ndarray], frames: kf.Frames, path: kf.Path) -> None:
+    kf.plot.demonstrations(demos[:-1], frames, path, ax=ax)
     ax.plot(*demos[-1].T, "--", color="0.2", label="held out")
-    ax.plot(*path.mean.T, linewidth=2.5, label="reproduced")
-    ax.quiver(*frames.b.T, *frames.A[:, :, 0].T, color="C1", scale=10, zorder=3, label="new frames")
-    ax.set(title="A simulated reach between new frames", aspect="equal")
+    ax.set(title="A simulated reach between new frames")
 
 
 def main() -> None:
@@ -75,8 +64,8 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, (draw, drawn) in pictures.items():
         figure = Figure(figsize=(7, 4.2), layout="constrained")
-        draw(figure.subplots(), *drawn)
-        figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        draw(ax := figure.subplots(), *drawn)
+        ax.legend()
         figure.savefig(path := folder / f"jaxkf_{name}.png", dpi=120)
         print(f"Saved {path}")
 

@@ -5,9 +5,12 @@ import re
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxkf.__main__ import main
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 DOCUMENTS = [
@@ -28,7 +31,8 @@ def examples(path):
 def test_examples_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
-    exec(compile("\n".join(examples(path)), str(path), "exec"), {"__name__": "example"})
+    with jax.enable_x64(False):
+        exec(compile("\n".join(examples(path)), str(path), "exec"), {"__name__": "example"})
 
 
 def test_demo(tmp_path, monkeypatch, capsys):

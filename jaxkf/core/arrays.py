@@ -6,6 +6,8 @@ import jax
 import jax.core
 import numpy as np
 
+from jaxkf.core.tables import is_pandas, is_polars
+
 
 def as_array(value: Any, name: str) -> Any:
     """Keep a JAX or NumPy array of real numbers as it is; make anything else float64.
@@ -23,10 +25,39 @@ def as_array(value: Any, name: str) -> Any:
             return value
         if value.dtype.kind != "O":
             raise ValueError(f"{name} must hold real numbers; got dtype {value.dtype}.")
+    _check_columns(value, name)
     try:
         return _convert(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+
+
+def _check_columns(table: Any, name: str) -> None:
+    """Name a column of text or dates. Beside numbers, polars would turn dates into more numbers."""
+    if is_polars(table) and hasattr(table, "schema"):
+        others = [
+            c
+            for c, kind in table.schema.items()
+            if not kind.is_numeric() and kind.to_python() not in (bool, type(None))
+        ]
+    elif is_pandas(table) and table.ndim == 2:
+        from pandas.api.types import infer_dtype
+
+        kinds = {
+            table.columns[i]: infer_dtype(table.iloc[:, i])
+            for i, dtype in enumerate(table.dtypes)
+            if dtype.kind not in "fiub"
+        }
+        others = [
+            c for c, kind in kinds.items() if kind.startswith(("string", "date", "time", "period"))
+        ]
+    else:
+        return
+    if others:
+        raise ValueError(
+            f"{name}'s column {others[0]!r} does not hold numbers. Drop it, or if it holds the "
+            "times of a pandas table, make it the index."
+        )
 
 
 def _convert(value: Any) -> np.ndarray:

@@ -3,13 +3,14 @@
 import math
 from statistics import NormalDist
 
-import equinox as eqx
 from jaxtyping import Array, Float
+
+from jaxkf.core.printing import Record
 
 LOG_2PI = math.log(2 * math.pi)
 
 
-class Gaussian(eqx.Module):
+class Gaussian(Record):
     """A normal distribution, or a stack of them along leading axes."""
 
     mean: Float[Array, "*stack d"]

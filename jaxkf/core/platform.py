@@ -67,4 +67,5 @@ def with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
         shapes = jax.eval_shape(function, *plain)
     placed = lambda a: NamedSharding(mesh, PartitionSpec(*axes.get(a.shape[:1], ())))  # noqa: E731
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, out_sharding=jax.tree.map(placed, shapes))(*args)
+        freed: Any = jax.sharding.auto_axes(function, out_sharding=jax.tree.map(placed, shapes))
+        return freed(*args)

@@ -24,7 +24,7 @@ def check_order(order: Any) -> Order:
     return order
 
 
-def scalar_last(q: Array, order: Order) -> Array:
+def scalar_last(q: Any, order: Order) -> Any:
     """From the user's order."""
     return q[..., np.array([1, 2, 3, 0])] if order == "wxyz" else q
 

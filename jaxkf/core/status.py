@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxkf.core.platform import to_host
 from jaxkf.core.precision import Exact, transformed
+from jaxkf.core.printing import concrete
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class ConvergenceWarning(UserWarning):
     """An iteration stopped before it converged."""
 
 
+# Saved files hold these numbers, and positions in _NAMES: add to the ends only.
 class Cause(enum.IntEnum):
     """Why a computation failed."""
 
@@ -161,6 +163,11 @@ class Status(eqx.Module, Exact):
         at = f" at {unit} {index}" if index >= 0 else ""
         text = _MESSAGES[Cause(cause)].format(name=_NAMES[name], at=at)
         return f"Member {member}: {text}" if cause and self.code.ndim > 1 else text
+
+    def __repr__(self) -> str:
+        if not concrete(self.code):
+            return super().__repr__()
+        return "Status(ok)" if np.all(self.ok) else f"Status({self.message!r})"
 
 
 def failure_at(cause: Cause, index: Any, name: str = "") -> Status:

@@ -1,4 +1,4 @@
-"""The labels of pandas objects. pandas is imported only by those who pass or ask for one."""
+"""The labels of tables. pandas is imported only by those who pass or ask for one."""
 
 import dataclasses
 import sys
@@ -13,15 +13,26 @@ def is_pandas(value: Any) -> bool:
     return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def is_polars(value: Any) -> bool:
+    """Whether a value is a polars Series or DataFrame."""
+    polars = sys.modules.get("polars")
+    return polars is not None and isinstance(value, polars.Series | polars.DataFrame)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Labels:
     """The index and the column names of a table, where it had them."""
 
     index: Any = None
     columns: tuple[Any, ...] | None = None
 
+    def __repr__(self) -> str:
+        return f"Labels(columns={self.columns})"
+
     @staticmethod
     def of(value: Any) -> "Labels":
+        if is_polars(value) and hasattr(value, "columns"):
+            return Labels(None, tuple(value.columns))
         if not is_pandas(value):
             return NO_LABELS
         names = tuple(value.columns) if value.ndim == 2 else (value.name,)
@@ -29,6 +40,16 @@ class Labels:
 
 
 NO_LABELS = Labels()
+
+
+class Unseen(Labels):
+    """Labels that all compare equal, so that other ones compile nothing. Only Python reads them."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Unseen)
+
+    def __hash__(self) -> int:
+        return 0
 
 
 def _as_times(index: Any) -> Any:

@@ -21,7 +21,7 @@ from jaxkf.kalman.smoother import smooth
 T = TypeVar("T")
 
 
-class Path(Gaussian):
+class Labelled(Gaussian):
     """A distribution for each step, with the labels of the data: `mean` (..., steps, m), `cov`."""
 
     labels: Labels = eqx.field(static=True)
@@ -63,7 +63,7 @@ class Path(Gaussian):
         )
 
 
-class FittedForecast(Path):
+class FittedForecast(Labelled):
     """Future measurements, noise included. The parameters are taken as known."""
 
     state: States
@@ -86,6 +86,18 @@ def residuals(task: Task, values: Any) -> Array:
         return jnp.where(jnp.isfinite(found.std), found.mean / found.std, jnp.nan)
 
     return _per_series(task, values, standardized)
+
+
+@compiled
+def final_states(task: Task, values: Any) -> States:
+    """The filtered state at each series' own end."""
+
+    def last(model: Any, z: Array, length: Any, _: Any) -> States:
+        found = kalman_filter(model, z, method=task.method)
+        end = -1 if length is None else length.astype(int) - 1
+        return States(found.mean[end], found.cov[end])
+
+    return _per_series(task, values, last)
 
 
 @compiled

@@ -5,20 +5,24 @@ import weakref
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 import paramax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkf.core.arrays import check_count, namespace
 from jaxkf.core.precision import transformed
+from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, raise_failure
 from jaxkf.core.tables import Labels, index_after
 from jaxkf.estimation import diagnostics, paths, summary
-from jaxkf.estimation.data import as_inputs, read
-from jaxkf.estimation.paths import FittedForecast, Path
+from jaxkf.estimation.data import Data, Inputs, as_inputs, read
+from jaxkf.estimation.paths import FittedForecast, Labelled
 from jaxkf.estimation.search import Search
+from jaxkf.estimation.spec import Absent
 from jaxkf.estimation.task import Settings, Task
 from jaxkf.estimation.uncertainty import Uncertainty, assess
+from jaxkf.kalman.filter import States
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.problem import check_spacing
 
@@ -34,6 +38,10 @@ class Origin(eqx.Module):
     settings: Settings
     width: int = eqx.field(static=True)
 
+    @property
+    def n_parameters(self) -> int:
+        return self.search.best.x.shape[-1]
+
     def uncertainty(self) -> Uncertainty:
         found = _ASSESSED.get(id(self)) or assess(self.task, self.search, self.settings, self.width)
         if not transformed() and id(self) not in _ASSESSED:
@@ -42,7 +50,17 @@ class Origin(eqx.Module):
         return found
 
 
-class FitResult(eqx.Module):
+class Assessed(eqx.Module):
+    """What a saved fit keeps of its search."""
+
+    found: Uncertainty
+    n_parameters: int = eqx.field(static=True)
+
+    def uncertainty(self) -> Uncertainty:
+        return self.found
+
+
+class FitResult(Record):
     """A fitted model. From `fit_each`, every array has a leading axis over the series."""
 
     model: StateSpaceModel
@@ -54,8 +72,29 @@ class FitResult(eqx.Module):
     status: Status
     _values: Any = eqx.field(repr=False)
     _task: Task = eqx.field(repr=False)
-    _origin: Origin = eqx.field(repr=False)
+    _origin: Origin | Assessed = eqx.field(repr=False)
     _labels: Labels = eqx.field(static=True, repr=False)
+
+    def _shown(self) -> dict[str, Any]:
+        return {"params": self.params} | {k: v for k, v in super()._shown().items() if k != "model"}
+
+    @property
+    def _runnable(self) -> Task:
+        """The task; without the user's function, one that reads the fitted models as its inputs."""
+        data = self._task.data
+        if not isinstance(self._task.spec, Absent):
+            return self._task
+        models = self.model
+        if not has_own_models(data):
+            models = jax.tree.map(lambda a: np.broadcast_to(a, (len(data.z), *a.shape)), models)
+        return dataclasses.replace(
+            self._task, data=dataclasses.replace(data, inputs=Inputs(models))
+        )
+
+    @property
+    def final_state(self) -> States:
+        """The state at the last step of each series, given all of it."""
+        return paths.final_states(self._runnable, self._values)
 
     @property
     def params(self) -> Any:
@@ -83,7 +122,7 @@ class FitResult(eqx.Module):
     @property
     def n_parameters(self) -> int:
         """The number of values that were estimated."""
-        return self._origin.search.best.x.shape[-1]
+        return self._origin.n_parameters
 
     @property
     def aic(self) -> Float[Array, "*B"]:
@@ -99,7 +138,7 @@ class FitResult(eqx.Module):
     @property
     def residuals(self) -> Float[Array, "*B T m"]:
         """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
-        return paths.residuals(self._task, self._values)
+        return paths.residuals(self._runnable, self._values)
 
     def ljung_box(self, lags: int = 10) -> diagnostics.Test:
         """Test each column's residuals for autocorrelation, on `lags` degrees of freedom."""
@@ -133,7 +172,7 @@ class FitResult(eqx.Module):
         steps = check_count(
             len(next(iter(given.values()))) if steps is None and given else steps, "steps"
         )
-        task = self._task
+        task = self._runnable
         task = dataclasses.replace(task, spec=task.spec.with_series(given, steps, append=True))
         if inputs is not None:
             inputs = as_inputs(inputs, task.data.mode, len(task.data.z))
@@ -149,11 +188,11 @@ class FitResult(eqx.Module):
         labels = self._labels if index is None else Labels(index, self._labels.columns)
         return FittedForecast(found.mean, found.cov, labels, found.status, found.state)
 
-    def components(self) -> dict[str, Path]:
+    def components(self) -> dict[str, Labelled]:
         """For a sum of `kf.models`, each one's part of the measurements, given the whole series."""
-        found, status = paths.components(self._task, self._values)
+        found, status = paths.components(self._runnable, self._values)
         self._raise(status)
-        return {name: Path(a.mean, a.cov, self._labels, status) for name, a in found.items()}
+        return {name: Labelled(a.mean, a.cov, self._labels, status) for name, a in found.items()}
 
     def apply(
         self, z: Any, regressors: Any = None, *, times: Any = None, inputs: Any = None
@@ -188,9 +227,13 @@ def _given(**series: Any) -> dict[str, Any]:
     return {name: rows for name, rows in series.items() if rows is not None}
 
 
+def has_own_models(data: Data) -> bool:
+    """Whether a fit's `model` is a stack, with one for each series."""
+    return data.mode == "each" or data.mode == "shared" and data.inputs.tree is not None
+
+
 def check_index(task: Task, model: StateSpaceModel, labels: Labels) -> None:
     """Check the spacing of the data's index, or of each member's, for the model that reads it."""
-    data = task.data
-    stacked = data.mode == "each" or data.mode == "shared" and data.inputs.tree is not None
+    stacked = has_own_models(task.data)
     for index in labels.index if isinstance(labels.index, tuple) else [labels.index]:
         check_spacing(model, index, stacked)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core.arrays import as_array
+from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure
 from jaxkf.estimation.coordinates import as_parameters
 from jaxkf.estimation.parameters import Covariance, Free, Loading, Positive
@@ -24,7 +25,7 @@ from jaxkf.kalman.model import (
 )
 
 
-class Spec(eqx.Module):
+class Spec(Record):
     """A family of state-space models."""
 
     @abc.abstractmethod
@@ -84,7 +85,9 @@ class _Function(Spec):
         return model
 
 
-class _FreeArrays(Spec):
+class FreeArrays(Spec):
+    """A model, some of whose arrays are the parameters."""
+
     model: StateSpaceModel
     params: dict[str, Any]
 
@@ -93,6 +96,28 @@ class _FreeArrays(Spec):
 
     def build(self, params: Any, inputs: Any) -> StateSpaceModel:
         return with_arrays(self.model, params)
+
+
+class Absent(Spec):
+    """Stands for the user's own code, in a fit that was loaded without it."""
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(
+            "This needs the function or component that was fitted, which a file cannot hold. "
+            "Pass it as kf.load(path, spec=...)."
+        )
+
+    def start(self, z: Array) -> Any:
+        self._refuse()
+
+    def build(self, params: Any, inputs: Any) -> StateSpaceModel:
+        return inputs if isinstance(inputs, StateSpaceModel) else self._refuse()
+
+    def parts(self, params: Any) -> dict[str, Part]:
+        self._refuse()
+
+    def with_series(self, given: dict[str, Any], rows: int, *, append: bool) -> Spec:
+        return self._refuse() if given else self
 
 
 def _holder(model: StateSpaceModel, name: str) -> Callable[[StateSpaceModel], Any]:
@@ -157,7 +182,7 @@ def as_spec(spec: Any, free: Any, params: Any) -> Spec:
     """Any of the things that `fit` takes."""
     given = [name for name, value in (("free", free), ("params", params)) if value is not None]
     if isinstance(spec, StateSpaceModel) and given == ["free"]:
-        return _FreeArrays(spec, free_arrays(spec, free))
+        return FreeArrays(spec, free_arrays(spec, free))
     if isinstance(spec, Spec) and free is None:
         return spec if params is None else spec.with_params(params)
     if callable(spec) and given == ["params"]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkf.core.linalg import Matrix, mm, symmetric, tr
-from jaxkf.kalman import blocks, diffuse
+from jaxkf.kalman import blocks, diffuse, wide
 from jaxkf.kalman.backward import backward, curvatures, scores
 from jaxkf.kalman.batches import over_series
 from jaxkf.kalman.forward import (
@@ -67,9 +67,21 @@ def _total(a: Matrix, like: Matrix) -> Matrix:
 
 @over_series
 def value_and_gradient(
-    steps: Steps, start: Moments, *, method: str, wanted: frozenset[str], fast: bool
+    steps: Steps, start: Moments, *, method: str, wanted: frozenset[str], diagonal: bool, fast: bool
 ) -> tuple[Evidence, dict[str, Matrix]]:
-    """The evidence, and its gradient for those of A, c, Q, H, R, y, x and P that are wanted."""
+    """The evidence, and its gradient for those of A, c, Q, H, R, y, x and P that are wanted.
+
+    `diagonal` says that R is, so that only the diagonal of its gradient matters.
+    """
+    plain = functools.partial(_within_memory, method=method, fast=fast)
+    if fast and diagonal and wide.pays(steps):
+        return wide.collapsed(plain, steps, start, wanted)
+    return plain(steps, start, wanted)
+
+
+def _within_memory(
+    steps: Steps, start: Moments, wanted: frozenset[str], *, method: str, fast: bool
+) -> tuple[Evidence, dict[str, Matrix]]:
     cut_steps = cut(steps, method, fast)
     (n, _, _), (T, m, _, _) = start.x.shape, steps.y.shape
     numbers = (

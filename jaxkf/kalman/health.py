@@ -47,14 +47,19 @@ def log_determinant(pivots: Matrix, observed: Matrix) -> Matrix:
     return terms.reshape(-1, 1, 1, terms.shape[-1]).sum(0)
 
 
+def swamped(health: Health, H: Matrix, observed: Matrix) -> Matrix:
+    """Which innovations have no variance, or too little to stand out from rounding."""
+    floor = mm(jnp.abs(H), health.floor)
+    return (observed > 0) & ((health.pivots <= 0) | (floor > _TOLERATED * jnp.sqrt(health.pivots)))
+
+
 def diagnose(
     health: Health, e: Matrix, H: Matrix, z: Matrix, observed: Matrix, resolution: float
 ) -> Status:
     """The status of a pass, from its health, its whitened innovations and the measurements."""
     pivots, e, H, z = lax.stop_gradient((health.pivots, e, H, z))
     allowed = _TOLERATED * jnp.sqrt(pivots)
-    floor = mm(jnp.abs(H), health.floor)
-    singular = (observed > 0) & ((pivots <= 0) | (floor > allowed))
+    singular = swamped(health._replace(pivots=pivots), H, observed)
     overflow = ~(jnp.isfinite(pivots) & jnp.isfinite(e * e).all(-2, keepdims=True))
     coarse = max(resolution, eps(z)) * jnp.abs(z) > allowed
     anywhere = lambda bad: bad.any((-3, -2, -1))  # noqa: E731

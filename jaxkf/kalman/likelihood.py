@@ -13,7 +13,7 @@ from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.kalman.gradient import Evidence, value_and_gradient
 from jaxkf.kalman.health import diagnose
-from jaxkf.kalman.model import StateSpaceModel
+from jaxkf.kalman.model import Diagonal, StateSpaceModel
 from jaxkf.kalman.problem import Method, Problem, Steps, as_series, choose, prepare
 from jaxkf.kalman.start import Moments
 
@@ -46,7 +46,8 @@ def evaluate(
 ) -> tuple[Float[Array, ""], Status]:
     """The log-likelihood and its status, for arrays that are already in one dtype."""
     problem = prepare(model, z)
-    found = _evidence(problem.steps, problem.start, choose(method, len(z)))
+    diagonal = isinstance(model.R, Diagonal) and model.U is None
+    found = _evidence(problem.steps, problem.start, choose(method, len(z)), diagonal)
     status = status_of(problem, found, resolution)
     return nan_unless(status.ok, found.log_likelihood.reshape(())), status
 
@@ -61,9 +62,9 @@ def status_of(problem: Problem, found: Evidence, resolution: float) -> Status:
     return first_failure(problem.status, passed)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _evidence(steps: Steps, start: Moments, method: str) -> Evidence:
-    return value_and_gradient(steps, start, method=method, wanted=frozenset())[0]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _evidence(steps: Steps, start: Moments, method: str, diagonal: bool) -> Evidence:
+    return value_and_gradient(steps, start, method=method, wanted=frozenset(), diagonal=diagonal)[0]
 
 
 def _differentiable(steps: Steps, start: Moments) -> dict[str, Matrix]:
@@ -71,9 +72,11 @@ def _differentiable(steps: Steps, start: Moments) -> dict[str, Matrix]:
     return {"A": A, "c": c, "Q": Q.cov, "H": H, "R": R.cov, "y": y, "x": start.x, "P": start.P.cov}
 
 
-def _evidence_jvp(method: str, primals: Any, tangents: Any) -> tuple[Evidence, Any]:
+def _evidence_jvp(method: str, diagonal: bool, primals: Any, tangents: Any) -> tuple[Evidence, Any]:
     moving = {k: a for k, a in _differentiable(*tangents).items() if type(a) is not SymbolicZero}
-    found, gradient = value_and_gradient(*primals, method=method, wanted=frozenset(moving))
+    found, gradient = value_and_gradient(
+        *primals, method=method, wanted=frozenset(moving), diagonal=diagonal
+    )
     # A failed member of a batch gets a zero cotangent, which must not meet a NaN.
     finite = jnp.isfinite(found.log_likelihood)
     slope = sum((jnp.where(finite, gradient[k], 0) * a).sum() for k, a in moving.items())

@@ -6,6 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from jaxkf.core.arrays import as_array
+from jaxkf.core.printing import Record
 
 TRANSITION = ("A", "W", "Q", "state_offset")
 MEASUREMENT = ("H", "U", "R", "measurement_offset")
@@ -15,7 +16,7 @@ ARRAYS = (*TRANSITION, *MEASUREMENT, "x0", "P0")
 Mask = bool | tuple[bool, ...]
 
 
-class Diagonal(eqx.Module):
+class Diagonal(Record):
     """A diagonal covariance, given by its variances: (n,), or (T, n) to vary in time."""
 
     variances: Any
@@ -24,7 +25,7 @@ class Diagonal(eqx.Module):
         self.variances = as_array(variances, "Diagonal")
 
 
-class Prior(eqx.Module):
+class Prior(Record):
     """How the states start, when one covariance or one word does not say it.
 
     Args:
@@ -68,7 +69,7 @@ class Prior(eqx.Module):
         return diffuse, stationary
 
 
-class StateSpaceModel(eqx.Module):
+class StateSpaceModel(Record):
     """A linear Gaussian state-space model with n states and m measurements.
 
         x[t] = A x[t-1] + state_offset       + W w      w ~ N(0, Q)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -13,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxkf.core import checks
 from jaxkf.core.arrays import as_array, check_count, optional_array
 from jaxkf.core.precision import as_key, compiled
+from jaxkf.core.printing import Record
 from jaxkf.core.status import (
     Cause,
     Status,
@@ -31,7 +31,7 @@ from jaxkf.mixture.survey import Ridge, Survey, tally
 T = TypeVar("T")
 
 
-class Mixture(eqx.Module):
+class Mixture(Record):
     """A mixture of K normal distributions, each seen from P frames in D dimensions.
 
     A covariance structure supplies the abstract methods. They see samples as (P, D, c), with

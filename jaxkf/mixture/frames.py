@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,12 +11,13 @@ from jaxkf.core import checks, quaternions
 from jaxkf.core.arrays import as_array
 from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangularize
 from jaxkf.core.precision import compiled, eps
+from jaxkf.core.printing import Record
 from jaxkf.core.quaternions import Order
 from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
 
 
-class Frames(eqx.Module):
+class Frames(Record):
     """P frames of reference in D dimensions: world = A local + b.
 
     A is (P, D, D) and b is (P, D). A may scale, shear or reflect, or be a SciPy `Rotation`.

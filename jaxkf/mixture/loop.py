@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkf.core.precision import Exact, eps
+from jaxkf.core.printing import Record
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless
 from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.moments import Expectation, Moments, occupied
@@ -19,7 +20,7 @@ from jaxkf.mixture.survey import Ridge, Survey, Tally
 M = TypeVar("M", bound=Mixture)
 
 
-class EMResult(eqx.Module, Generic[M]):
+class EMResult(Record, Generic[M]):
     """A fitted mixture, and how it was reached."""
 
     model: M
@@ -38,7 +39,7 @@ class EMResult(eqx.Module, Generic[M]):
     """The log-likelihood that each start reached."""
 
 
-class EMStep(eqx.Module, Generic[M]):
+class EMStep(Record, Generic[M]):
     """One iteration of EM."""
 
     model: M

@@ -9,20 +9,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxkf.core.arrays import as_array, namespace, require
-from jaxkf.core.tables import Labels
+from jaxkf.core.tables import Labels, Unseen
 from jaxkf.estimation.parameters import Positive
 from jaxkf.models.component import Block, Component, check_one_column
 from jaxkf.models.statistics import centred, step_variance
-
-
-class _Unseen(Labels):
-    """Labels that all compare equal, so that other ones compile nothing. Only Python reads them."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Unseen)
-
-    def __hash__(self) -> int:
-        return 0
 
 
 def _as_regressors(value: Any) -> Any:
@@ -72,22 +62,23 @@ class _Regression(Component):
             raise ValueError(f"This model needs regressors=, with {rows} rows.")
         table = given.pop("regressors")
         labels = Labels.of(table)
-        if names and labels.columns and table.ndim == 2:
+        if names and labels.columns and np.ndim(table) == 2:
             if not set(names) <= set(labels.columns):
                 raise ValueError(f"regressors must have the columns {names}; got {labels.columns}.")
-            X, rest = _as_regressors(table[list(names)]), table.drop(columns=list(names))
+            others = [name for name in labels.columns if name not in names]
+            X, rest = _as_regressors(table[list(names)]), table[others]
         else:
             X, rest = (whole := _as_regressors(table))[:, :k], whole[:, k:]
         if X.shape != (rows, k):
             raise ValueError(f"regressors must have shape {(rows, k)}; got {X.shape}.")
-        if rest.size:
+        if rest.shape[1]:
             given["regressors"] = rest
         X = (
             namespace(X if namespace(self.X) is np else self.X).concatenate([self.X, X])
             if append
             else X
         )
-        return dataclasses.replace(self, X=X, labels=_Unseen(labels.index, names))
+        return dataclasses.replace(self, X=X, labels=Unseen(labels.index, names))
 
     def on_index(self, index: Any) -> Self:
         own = self.labels.index
@@ -104,5 +95,5 @@ def regression(regressors: Any, drifting: bool = False) -> Component:
     """
     labels = Labels.of(regressors)
     return _Regression(
-        _as_regressors(regressors), bool(drifting), _Unseen(labels.index, labels.columns)
+        _as_regressors(regressors), bool(drifting), Unseen(labels.index, labels.columns)
     )

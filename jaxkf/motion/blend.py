@@ -72,7 +72,7 @@ def blend(
     mean, relevance = _product(found, found.b, _lanes(position * scale[:d])[:, :, None], W)
     if not isinstance(layout, Pose):
         return Blend(mean, relevance)
-    columns = 3 + quaternions.scalar_last(np.arange(4), layout.order)  # pyright: ignore[reportArgumentType]
+    columns = 3 + quaternions.scalar_last(np.arange(4), layout.order)
     turns = orientation.on_the_group(
         Gaussian(local.mean[..., columns], local.cov[..., columns[:, None], columns])
     )

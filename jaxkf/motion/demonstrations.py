@@ -132,7 +132,8 @@ class Grid(NamedTuple):
 def on_grid(found: list[Recording], phases: np.ndarray, layout: Layout) -> Grid:
     """The demonstrations at the given phases, (n, G)."""
     each = [recording.at(phase) for recording, phase in zip(found, phases, strict=True)]
-    return _localize(*jax.tree.map(lambda *a: np.stack(a), *each), layout)
+    rows, frames = jax.tree.map(lambda *a: np.stack(a), *each)
+    return _localize(rows, frames, layout)
 
 
 @compiled

@@ -7,10 +7,11 @@ from jaxtyping import Array, Float
 
 from jaxkf.core import quaternions
 from jaxkf.core.arrays import check_count
+from jaxkf.core.printing import Record
 from jaxkf.core.quaternions import Order
 
 
-class Layout(eqx.Module):
+class Layout(Record):
     """Rows that are positions, in any number of dimensions."""
 
     def blocks(self, n: int) -> np.ndarray:

@@ -80,19 +80,20 @@ def learn(
     found, G = recordings(demos, frames, times, columns), max(_PHASES, 4 * method.most)
     even = np.tile(np.linspace(0, 1, G), (len(found), 1))
     grid = on_grid(found, aligned_phases(found, G, columns) if align else even, columns)
-    pairs = (np.array(list(itertools.product(*p)), float) for p in ((K, reg), (shrinkage, slack)))
-    if len(found) <= 2:
-        # A fold of one demonstration has no spread, so it says nothing about the settings.
-        pairs = (candidates[:1] for candidates in pairs)
-    best = choose(grid, *pairs, columns, method=method)
+    # A fold of one demonstration has no spread, so it says nothing about the settings.
+    tried = slice(None if len(found) > 2 else 1)
+    fittings: Any = np.array(list(itertools.product(K, reg)), float)[tried]
+    blendings: Any = np.array(list(itertools.product(shrinkage, slack)), float)[tried]
+    best = choose(grid, fittings, blendings, columns, method=method)
     raise_failure(best.status)
     skill = Skill(
         jax.tree.map(lambda a: a[: int(best.fitting[0])], best.model),
         grid.scale,
-        *best.blending,
+        best.blending[0],
+        best.blending[1],
         None if model is None else best.fitting[1],
         best.spread,
-        np.mean([recording.duration for recording in found]),
+        np.mean([recording.duration for recording in found]),  # pyright: ignore[reportArgumentType]
         best.errors,
         columns,
     )

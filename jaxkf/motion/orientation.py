@@ -31,7 +31,7 @@ def frame_quaternions(A: Float[Array, "*T P 3 3"]) -> Float[Array, "T P 4"]:
 def on_the_group(found: Gaussian) -> Gaussian:
     """A Gaussian over quaternions, as a rotation and the covariance of a rotation vector."""
     q = quaternions.normalized(found.mean)
-    axes = np.eye(4, dtype=q.dtype)
+    axes = jnp.eye(4, dtype=q.dtype)
     J = 2 * quaternions.multiply(axes, quaternions.inverse(q)[..., None, :])[..., :3]
     return Gaussian(q, J.mT @ found.cov @ J)
 

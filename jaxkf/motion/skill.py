@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -10,6 +9,7 @@ from jaxkf.core import checks
 from jaxkf.core.arrays import as_array, check_count
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
+from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.mixture.frames import Frames, checked
 from jaxkf.motion.layout import Layout, Pose
@@ -37,7 +37,7 @@ class Path(Gaussian):
         return super().interval(level)
 
 
-class Skill(eqx.Module):
+class Skill(Record):
     """A movement that `learn` found, with the settings that it chose."""
 
     model: Any
@@ -55,6 +55,10 @@ class Skill(eqx.Module):
     """The RMS error on each demonstration when it was left out; None if there was only one. The
     columns are position, and for poses orientation (in radians) and each extra channel."""
     layout: Layout
+
+    def _shown(self) -> dict[str, Any]:
+        names = "n_components", "shrinkage", "slack", "reg", "duration", "held_out_error"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def n_components(self) -> int:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -11,6 +10,7 @@ from jaxkf.core import checks
 from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
+from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure, together
 from jaxkf.kalman.filter import kalman_filter
 from jaxkf.kalman.model import Diagonal, Prior, StateSpaceModel
@@ -23,7 +23,7 @@ from jaxkf.motion.skill import Path
 _RESPONSE = 0.02
 
 
-class Tracking(eqx.Module):
+class Tracking(Record):
     """The best motion, and the feedback that returns to it after a disturbance.
 
     At step t, apply `acceleration[t] - gain[t] @ [x - position[t], v - velocity[t]]`.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks, quaternions
 from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.printing import Record
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.smoother import kalman_smoother
@@ -26,7 +26,7 @@ _LEAST = 0.1
 _KEPT = 1e-6
 
 
-class Via(eqx.Module):
+class Via(Record):
     """Points for a path to pass through, each at the step nearest to its phase.
 
     Args:

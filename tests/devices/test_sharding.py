@@ -8,8 +8,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from dense import close
 from devices.sharded import WORK
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("sharded.py")
 

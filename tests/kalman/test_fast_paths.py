@@ -113,3 +113,27 @@ def test_a_large_batch_with_the_same_gaps_or_its_own():
         z[300, 0, 0] = odd
         for i in 0, 300:
             close(jax.tree.map(lambda a, i=i: a[i], together(model, z)), alone(model, z[i]))
+
+
+def test_a_wide_panel_matches_the_plain_recursion():
+    """One state is never measured, some steps have one entry or none, and then a noise is exact."""
+    rng = np.random.default_rng(0)
+    H, z = rng.normal(size=(24, 3)) * [1, 1, 0], rng.normal(size=(9, 24))
+    z[rng.random(z.shape) < 0.2], z[2], z[5, 1:] = np.nan, np.nan, np.nan
+    A, r = 0.5 * rng.normal(size=(3, 3)), rng.uniform(0.5, 2, 24)
+
+    def likelihood(declare):
+        def value(A, H, r, z):
+            model = kf.StateSpaceModel(A=A, H=H, Q=np.eye(3), R=declare(r), P0="diffuse")
+            return kf.log_likelihood(model, z)
+
+        return value
+
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(likelihood(declare), (0, 1, 2, 3)))
+        for declare in (kf.Diagonal, jnp.diag)
+    )
+    assert "geqrf" in ours.lower(A, H, r, z).as_text()
+    for noise in r, r * (np.arange(24) != 7):
+        close(ours(A, H, noise, z), theirs(A, H, noise, z))
+    close(ours(*map(np.float32, (A, H, r, z))), theirs(A, H, r, z), 2e-3)

@@ -1,9 +1,12 @@
 """Default settings on recorded demonstrations, each left out in turn."""
 
 import numpy as np
+import pytest
 
 from bench import movements
 from bench.recorded import unpack
+
+pytestmark = pytest.mark.slow
 
 # The textbook TP-GMM's error, with its best K and regularizer in hindsight.
 BASELINES = {"calinon_data02": 0.268, "reach_target": 5.79, "dlr_sara": 0.0762}

@@ -1,0 +1,260 @@
+"""Pictures, on matplotlib. Each function draws on `ax=`, or a new figure, and returns the axes."""
+
+import importlib
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from jaxkf.core.arrays import as_array
+from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.tables import Labels
+from jaxkf.estimation.result import FitResult
+from jaxkf.mixture.frames import Frames
+from jaxkf.mixture.loop import EMResult
+from jaxkf.motion.skill import Path
+
+__all__ = [
+    "components",
+    "convergence",
+    "demonstrations",
+    "diagnostics",
+    "forecast",
+    "mixture",
+    "relevance",
+    "states",
+]
+
+
+def _new(*grid: int, **options: Any) -> Any:
+    pyplot = importlib.import_module("matplotlib.pyplot")
+    return pyplot.subplots(*grid, layout="constrained", **options)[1]
+
+
+def _panels(ax: Any, rows: int, columns: int, **options: Any) -> tuple[Any, list[Any]]:
+    """The axes to return, and one for each panel. A single one that is given is divided."""
+    if ax is None:
+        ax = _new(rows, columns, figsize=(8, 0.6 + 2.2 * rows), **options)
+    panels = list(np.ravel(ax))
+    if len(panels) == 1 < rows * columns:
+        panels[0].set_axis_off()
+        size, cells = (0.84 / columns, 0.72 / rows), np.ndindex(rows, columns)
+        panels = [
+            panels[0].inset_axes([j / columns, 1 - (i + 0.86) / rows, *size]) for i, j in cells
+        ]
+    if len(panels) != rows * columns:
+        raise ValueError(f"ax must be one Axes or {rows * columns} of them; got {len(panels)}.")
+    return ax, panels
+
+
+def _times(index: Any, steps: int, first: int = 0) -> Any:
+    if index is None:
+        return first + np.arange(steps)
+    return index.to_timestamp() if hasattr(index, "to_timestamp") else index
+
+
+def _one(array: Any, series: int | None, rank: int) -> np.ndarray:
+    """The array of one series, out of a stack if there is one."""
+    array = np.asarray(array)
+    if array.ndim > rank and series is None:
+        raise ValueError(f"There are {len(array)} series. Choose one with series=, by its number.")
+    return array[series] if array.ndim > rank else array
+
+
+def _index(labels: Labels, series: int | None) -> Any:
+    return labels.index[series or 0] if isinstance(labels.index, tuple) else labels.index
+
+
+def states(
+    found: Gaussian,
+    column: int = 0,
+    *,
+    times: Any = None,
+    series: int | None = None,
+    level: float = 0.95,
+    ax: Any = None,
+    **style: Any,
+) -> Any:
+    """One column of a filter's, smoother's or any other Gaussian path, with its band.
+
+    `series` picks a member of a batch. `style` goes to the line, such as `label=` or `color=`.
+    """
+    mean, low, high = (_one(a, series, 2)[:, column] for a in (found.mean, *found.interval(level)))
+    ax = _new() if ax is None else ax
+    if times is None:
+        times = getattr(found, "times", _index(getattr(found, "labels", Labels()), series))
+    times = _times(times, len(mean))
+    # A diffuse state has no value to draw.
+    mean, low, high = np.where(np.isfinite(high), [mean, low, high], np.nan)[:, : len(times)]
+    (line,) = ax.plot(times, mean, **style)
+    ax.fill_between(times, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+    return ax
+
+
+def forecast(
+    ahead: Gaussian,
+    z: Any = None,
+    column: int = 0,
+    *,
+    series: int | None = None,
+    level: float = 0.95,
+    ax: Any = None,
+) -> Any:
+    """A forecast with its band, after the measurements z of that series if they are given."""
+    ax, times = _new() if ax is None else ax, _index(getattr(ahead, "labels", Labels()), series)
+    steps = ahead.mean.shape[-2]
+    if z is not None:
+        past = np.asarray(as_array(z, "z")).reshape(len(z), -1)[:, column]
+        index = Labels.of(z).index
+        if index is None or times is None:
+            index, times = None, _times(None, steps, len(past))
+        ax.plot(_times(index, len(past)), past, color="0.4", linewidth=1, label="measured")
+    states(
+        ahead,
+        column,
+        times=times,
+        series=series,
+        level=level,
+        ax=ax,
+        label=f"forecast, {level:.0%}",
+    )
+    ax.legend()
+    return ax
+
+
+def components(
+    result: FitResult, column: int = 0, *, series: int | None = None, ax: Any = None
+) -> Any:
+    """Each term of a fitted sum of `kf.models`, in a panel of its own."""
+    found = result.components()
+    ax, panels = _panels(ax, len(found), 1, sharex=True)
+    for panel, (name, path) in zip(panels, found.items(), strict=True):
+        states(path, column, series=series, ax=panel, linewidth=1).set_ylabel(name)
+    return ax
+
+
+def diagnostics(
+    result: FitResult, column: int = 0, *, series: int | None = None, lags: int = 20, ax: Any = None
+) -> Any:
+    """The residuals: over time, as a histogram, against normal quantiles, and by lag."""
+    e = _one(result.residuals, series, 2)[:, column]
+    ax, (over_time, histogram, quantiles, by_lag) = _panels(ax, 2, 2)
+    times, seen, normal = (
+        _times(_index(result._labels, series), len(e)),
+        np.sort(e[np.isfinite(e)]),
+        NormalDist(),
+    )
+    over_time.plot(times, e[: len(times)], linewidth=0.7)
+    over_time.set_title("Standardized residuals")
+    histogram.hist(seen, bins="auto", density=True, color="0.75")
+    histogram.plot(x := np.linspace(-4, 4, 101), list(map(normal.pdf, x)))
+    histogram.set_title("Beside a standard normal")
+    expected = list(map(normal.inv_cdf, (np.arange(len(seen)) + 0.5) / len(seen)))
+    quantiles.plot(expected, seen, ".", markersize=3)
+    quantiles.axline((0, 0), slope=1, color="0.4", linewidth=1)
+    quantiles.set(title="Quantiles", xlabel="normal")
+    d, shifts = np.nan_to_num(e - seen.mean()), range(1, min(lags, len(e) - 1) + 1)
+    by_lag.bar(shifts, [d[k:] @ d[:-k] / (d @ d) for k in shifts], width=0.4)
+    by_lag.axhspan(*np.array([-1.96, 1.96]) / len(seen) ** 0.5, color="0.88", zorder=0)
+    by_lag.set(title="Autocorrelation", xlabel="lag")
+    by_lag.locator_params(axis="x", integer=True)
+    return ax
+
+
+def convergence(result: EMResult, *, ax: Any = None) -> Any:
+    """The log-likelihood after each iteration of EM; a line for each member of a batch."""
+    ax = _new() if ax is None else ax
+    for history, count in zip(
+        np.atleast_2d(result.history), np.ravel(result.iterations), strict=True
+    ):
+        ax.plot(1 + np.arange(count), history[:count], marker=".")
+    ax.set(xlabel="iteration", ylabel="log-likelihood")
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def _ellipse(mean: np.ndarray, cov: np.ndarray, level: float) -> np.ndarray:
+    """The outline (2, points) of the region that holds this share of a Gaussian in the plane."""
+    variances, axes = np.linalg.eigh(cov)
+    angles, radii = (
+        np.linspace(0, 2 * np.pi, 80),
+        np.sqrt(-2 * np.log1p(-level) * variances.clip(0)),
+    )
+    return mean[:, None] + axes * radii @ [np.cos(angles), np.sin(angles)]
+
+
+def mixture(
+    model: Any,
+    X: Any = None,
+    columns: tuple[int, int] = (0, 1),
+    *,
+    frame: int | None = None,
+    level: float = 0.95,
+    ax: Any = None,
+) -> Any:
+    """Each component as an ellipse, darker for more weight, over the samples X if they are given.
+
+    Of a mixture with frames, this is the view from one `frame`; or `adapt` it first.
+    """
+    framed = len(model.sample_shape) == 2
+    if model.n_features or model.weights.ndim != 1 or framed != (frame is not None):
+        raise ValueError("This takes one GMM, or a mixture with frames and the number of a frame=.")
+    view = lambda a: np.asarray(a)[:, frame] if framed else np.asarray(a)  # noqa: E731
+    ax, kept, weights = _new() if ax is None else ax, list(columns), np.asarray(model.weights)
+    if X is not None:
+        ax.plot(*view(as_array(X, "X"))[:, kept].T, ".", color="0.5", markersize=2, zorder=0)
+    for share, mean, cov in zip(
+        weights / weights.max(), view(model.means), view(model.covs), strict=True
+    ):
+        ax.fill(*_ellipse(mean[kept], cov[np.ix_(kept, kept)], level), alpha=0.4 * share)
+    return ax
+
+
+def demonstrations(
+    demos: Any,
+    frames: Any = None,
+    path: Gaussian | None = None,
+    *,
+    level: float = 0.95,
+    ax: Any = None,
+) -> Any:
+    """Demonstrations in grey, with frames and a reproduced path, in the plane or in space.
+
+    `frames` is one `Frames` or a list, drawn with their axes in red, green and blue; moving ones
+    at their first step. In the plane the path has its region at each step.
+    """
+    demos = [np.asarray(as_array(demo, "demos")) for demo in demos]
+    lines = demos + ([] if path is None else [np.asarray(path.mean)])
+    d = min(lines[0].shape[1], 2 if getattr(ax, "name", "3d") != "3d" else 3)
+    if d < 2:
+        raise ValueError("A path with one column is drawn against time, by kf.plot.states.")
+    ax = _new(subplot_kw={"projection": "3d"} if d == 3 else {}) if ax is None else ax
+    for i, demo in enumerate(demos):
+        ax.plot(*demo.T[:d], color="0.7", linewidth=1, label="demonstrations" if i == 0 else None)
+    if path is not None:
+        for mean, cov in zip(lines[-1], np.asarray(path.cov), strict=True) if d == 2 else ():
+            ax.fill(*_ellipse(mean[:2], cov[:2, :2], level), color="#dbe9f6", linewidth=0, zorder=0)
+        ax.plot(*lines[-1].T[:d], color="C0", linewidth=2.5, label="reproduced")
+    size = 0.1 * np.ptp(np.concatenate([line[:, :d] for line in lines]), axis=0).max()
+    for each in [frames] if isinstance(frames, Frames) else frames or []:
+        A, b = np.asarray(each.A), np.asarray(each.b)
+        for axes, origin in zip(
+            A[0] if A.ndim == 4 else A, b[0] if b.ndim == 3 else b, strict=True
+        ):
+            for axis, color in zip(axes.T, ("C3", "C2", "C9"), strict=False):
+                ends = np.array([origin, origin + size * axis / np.linalg.norm(axis)])
+                ax.plot(*ends.T[:d], color=color, linewidth=2, zorder=3)
+    ax.set_aspect("equal")
+    ax.legend()
+    return ax
+
+
+def relevance(path: Path, *, names: Any = None, ax: Any = None) -> Any:
+    """Each frame's share in the path, over time."""
+    ax, shares = _new() if ax is None else ax, np.asarray(path.relevance).T
+    names = [f"frame {i}" for i in range(len(shares))] if names is None else names
+    ax.stackplot(np.asarray(path.times), shares, labels=names, alpha=0.7)
+    ax.set(xlabel="time", ylabel="relevance")
+    ax.margins(0)
+    ax.legend()
+    return ax

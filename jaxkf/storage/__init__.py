@@ -1,0 +1,1 @@
+"""Models, results and skills in safetensors files."""

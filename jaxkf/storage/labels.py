@@ -1,0 +1,95 @@
+"""The indexes and column names of tables, as plain values. Only such files need pandas."""
+
+import datetime
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_Parts = tuple[str, dict[str, Any]]
+
+
+def _pandas() -> Any:
+    return importlib.import_module("pandas")
+
+
+def taken_apart(node: Any) -> _Parts | None:
+    """The kind of a label, and the arguments of its builder."""
+    if isinstance(node, np.ndarray | np.generic) and node.dtype.kind in "mM":
+        return "times", {"ticks": node.astype(np.int64), "dtype": str(node.dtype)}
+    if isinstance(node, np.str_):
+        return "text", {"object": str(node)}
+    if type(node) is datetime.timedelta:
+        return "timedelta", {k: getattr(node, k) for k in ("days", "seconds", "microseconds")}
+    if isinstance(node, datetime.date | datetime.time) and not hasattr(node, "timestamp"):
+        return type(node).__name__, {"text": node.isoformat()}
+    return _of_pandas(node, sys.modules["pandas"]) if "pandas" in sys.modules else None
+
+
+def _of_pandas(node: Any, pd: Any) -> _Parts | None:
+    if isinstance(node, pd.RangeIndex):
+        return "RangeIndex", {k: getattr(node, k) for k in ("start", "stop", "step", "name")}
+    if isinstance(node, pd.MultiIndex):
+        levels = [node.get_level_values(i) for i in range(node.nlevels)]
+        return "MultiIndex", {"arrays": levels}
+    if isinstance(node, pd.PeriodIndex):
+        return "PeriodIndex", {"ordinals": node.asi8, "freq": node.freq, "name": node.name}
+    if isinstance(node, pd.DatetimeIndex | pd.TimedeltaIndex):
+        zone = getattr(node, "tz", None)
+        times = (node if zone is None else node.tz_convert(None)).to_numpy()
+        zone = None if zone is None else str(zone)
+        return "TimeIndex", {"times": times, "zone": zone, "freq": node.freq, "name": node.name}
+    if isinstance(node, pd.Index):
+        plain = isinstance(node.dtype, np.dtype) and node.dtype.kind != "O"
+        values = node.to_numpy() if plain else node.tolist()
+        return "Index", {"data": values, "dtype": str(node.dtype), "name": node.name}
+    if isinstance(node, pd.Series):
+        return "Series", {"data": pd.Index(node), "index": node.index, "name": node.name}
+    if isinstance(node, pd.Timestamp | pd.Timedelta | pd.Period):
+        return "label", {"index": pd.Index([node])}
+    if isinstance(node, pd.offsets.BaseOffset):
+        options = {name: value for name, value in node.kwds.items() if name != "calendar"}
+        return "offset", {"kind": type(node).__name__, "n": node.n, "options": options}
+    return None
+
+
+def _time_index(times: np.ndarray, zone: str | None, freq: Any, name: Any) -> Any:
+    index = _pandas().Index(times, name=name)
+    index = index if zone is None else index.tz_localize("UTC").tz_convert(zone)
+    return type(index)(index, freq=freq)
+
+
+def _offset(kind: str, n: int, options: dict[str, Any]) -> Any:
+    offsets = _pandas().offsets
+    if not issubclass(cls := getattr(offsets, kind), offsets.BaseOffset):
+        raise ValueError(f"{kind} is no frequency")
+    return cls(n, **options)
+
+
+def _times(ticks: Any, dtype: str) -> Any:
+    if np.dtype(dtype).kind not in "mM":
+        raise ValueError(f"{dtype} is no time")
+    return ticks.astype(dtype)
+
+
+BUILDERS: dict[str, Callable[..., Any]] = {
+    "times": _times,
+    "text": str,
+    "timedelta": datetime.timedelta,
+    "date": lambda text: datetime.date.fromisoformat(text),
+    "time": lambda text: datetime.time.fromisoformat(text),
+    "RangeIndex": lambda start, stop, step, name: _pandas().RangeIndex(
+        start, stop, step, name=name
+    ),
+    "MultiIndex": lambda arrays: _pandas().MultiIndex.from_arrays(arrays),
+    "PeriodIndex": lambda ordinals, freq, name: _pandas().PeriodIndex.from_ordinals(
+        ordinals, freq=freq, name=name
+    ),
+    "TimeIndex": _time_index,
+    "Index": lambda data, dtype, name: _pandas().Index(data, dtype, name=name, tupleize_cols=False),
+    "Series": lambda data, index, name: _pandas().Series(data, index, name=name),
+    "label": lambda index: index[0],
+    "offset": _offset,
+}

@@ -1,0 +1,134 @@
+"""Saving and loading, the files of every format so far, and files that are not ours."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from dense import close
+from storage.examples import EXAMPLES, NILE, START, build
+
+import jaxkf as kf
+from jaxkf.core.tables import Labels
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved.safetensors"
+
+
+def again(path, obj, **options):
+    kf.save(path, obj)
+    return kf.load(path, **options)
+
+
+def identical(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+@pytest.mark.parametrize("name", ["models", "em", "skill"])
+def test_arrays_come_back_bit_for_bit_and_format_1_opens(path, name):
+    made, old = EXAMPLES[name](), kf.load(FORMAT_1 / f"{name}.safetensors")
+    identical(again(path, made), made)
+    assert jax.tree.structure(old) == jax.tree.structure(made)
+    close(old, made, 1e-6)
+
+
+def answers(result):
+    trees = result.model, result.params, result.std_errors, result.on_boundary, result.final_state
+    return trees, result.aic, result.bic, result.residuals, result.forecast(3).to_frame().to_numpy()
+
+
+def test_a_fit_keeps_its_errors_labels_and_forecasts(path):
+    made = EXAMPLES["fit"]()
+    identical(answers(again(path, made)), answers(made))
+    old = kf.load(FORMAT_1 / "fit.safetensors")
+    close(answers(old), answers(made), 1e-6)
+    assert old.summary() == made.summary() and str(old.forecast(1).to_frame().index[0]) == "1971"
+    close(old.final_state.mean, np.array([798.37]), 1e-5)
+    close(old.apply(NILE[::-1].to_numpy()).log_likelihood, made.log_likelihood, 1e-6)
+
+
+def test_a_fit_of_ones_own_function_says_what_it_needs(path):
+    made, bare = EXAMPLES["own_fit"](), kf.load(FORMAT_1 / "own_fit.safetensors")
+    close(answers(bare)[1:], answers(made)[1:], 1e-6)
+    close(bare.std_errors.arrays[".level"], made.std_errors.level, 1e-6)
+    with pytest.raises(ValueError, match="spec="):
+        bare.apply(NILE)
+    with pytest.raises(ValueError, match="params="):
+        again(path, bare, spec=build)
+    with pytest.raises(ValueError, match="not the model that was fitted"):
+        kf.load(path, spec=lambda p: build(p).replace(A=0.5), params=START)
+    whole = kf.load(path, spec=build, params=START)
+    close((whole.params.level, whole.apply(NILE).aic), (made.params.level, made.aic), 1e-6)
+
+
+DAYS = pd.date_range("2020-03-27", periods=5)
+INDEXES = [
+    DAYS.tz_localize("Europe/Paris"),
+    DAYS.as_unit("s").rename("day"),
+    pd.bdate_range("2020-01-01", periods=5, freq="C", holidays=["2020-01-03"]),
+    pd.date_range("2020-01-15", periods=5, freq=pd.DateOffset(months=1)),
+    DAYS - DAYS[0],
+    pd.period_range("2020", periods=5, freq="Q-MAR"),
+    pd.RangeIndex(3, 13, 2),
+    pd.Index([0.5, 1.0]),
+    pd.Index(["a", "b"]),
+    pd.MultiIndex.from_product([["a"], DAYS], names=["x", "y"]),
+]
+
+
+def test_labels(path):
+    saved = [Labels(index, ("a", 1, (2, "b"), DAYS[0], np.int64(4))) for index in INDEXES]
+    for found, expected in zip(again(path, saved), saved, strict=True):
+        pd.testing.assert_index_equal(found.index, expected.index, exact=True)
+        assert getattr(found.index, "freq", None) == getattr(expected.index, "freq", None)
+        assert found.columns == expected.columns
+
+
+def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
+    kf.save(path, [1.0])
+    with pytest.raises(ValueError, match="function cannot be saved"):
+        kf.save(path, [build])
+
+    def full(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        kf.save(path, [2.0])
+    assert kf.load(path) == [1.0] and list(path.parent.iterdir()) == [path]
+
+
+def with_tree(tree, version="1"):
+    return safetensors.numpy.save({}, {"jaxkf_format": version, "tree": tree})
+
+
+WHOLE = (FORMAT_1 / "em.safetensors").read_bytes()
+BAD = [
+    ("cut short", WHOLE[:-1]),
+    ("cut short", WHOLE[:100]),
+    ("cut short", b""),
+    ("not a jaxkf file", b"year,flow\n1871,1120\n"),
+    ("not a jaxkf file", safetensors.numpy.save({"weight": np.ones(2)})),
+    ("newer", with_tree("null", "2")),
+    ("nested more than 64", with_tree('["list",[' * 70 + "]]" * 70)),
+    ("nested more than 64", with_tree("[" * 100_000)),
+    ("damaged", with_tree(json.dumps(["os.system", {"command": "true"}]))),
+    ("damaged", with_tree(json.dumps(["GMM", {"weights": 1}]))),
+]
+
+
+@pytest.mark.parametrize("message, content", BAD, ids=range(len(BAD)))
+def test_a_bad_file_says_how_it_is_bad(path, message, content):
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        kf.load(path)
