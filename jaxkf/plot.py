@@ -145,10 +145,11 @@ def diagnostics(
         NormalDist(),
     )
     over_time.plot(times, e[: len(times)], linewidth=0.7)
-    over_time.set_title("Standardized residuals")
+    over_time.set_title("Residuals")
+    over_time.tick_params(axis="x", labelrotation=30)
     histogram.hist(seen, bins="auto", density=True, color="0.75")
     histogram.plot(x := np.linspace(-4, 4, 101), list(map(normal.pdf, x)))
-    histogram.set_title("Beside a standard normal")
+    histogram.set_title("Histogram")
     expected = list(map(normal.inv_cdf, (np.arange(len(seen)) + 0.5) / len(seen)))
     quantiles.plot(expected, seen, ".", markersize=3)
     quantiles.axline((0, 0), slope=1, color="0.4", linewidth=1)

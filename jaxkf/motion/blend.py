@@ -35,6 +35,17 @@ def in_each_frame(model: Any, phase: Float[Array, " S"]) -> Gaussian:
     return jax.vmap(regress, in_axes=1, out_axes=1)(*model._in_full())
 
 
+def remoteness(model: Any, local: Gaussian, d: int) -> Float[Array, "S P"]:
+    """The mean square distance from each frame, for one axis, beyond the path's closest approach.
+
+    A tool can keep a fixed way off from an object, and be no less bound to it for that.
+    """
+    used = model.weights[:, None] > 0
+    closest = (model.means[..., 1 : 1 + d] ** 2).mean(-1).min(0, where=used, initial=jnp.inf)
+    beyond = jnp.maximum((local.mean[..., :d] ** 2).mean(-1) - closest, 0)
+    return beyond + local.cov[..., :d, :d].diagonal(axis1=-2, axis2=-1).mean(-1)
+
+
 def _lanes(a: Array) -> Matrix:
     return jnp.moveaxis(a, 0, -1)
 
@@ -57,6 +68,7 @@ def _product(frames: Checked, b: Matrix, means: Matrix, W: Matrix) -> tuple[Arra
 
 def blend(
     local: Gaussian,
+    squares: Float[Array, "S P"],
     frames: Frames,
     found: Checked,
     scale: Array,
@@ -67,7 +79,6 @@ def blend(
     """The product of the frames' Gaussians at each step. `found` is `checked(frames)`."""
     d = frames.b.shape[-1]
     position = local.mean[..., :d]
-    squares = (position**2 + local.cov[..., :d, :d].diagonal(axis1=-2, axis2=-1)).mean(-1)
     W = _trust(local.cov[..., :d, :d], shrinkage, slack**2 * squares)
     mean, relevance = _product(found, found.b, _lanes(position * scale[:d])[:, :, None], W)
     if not isinstance(layout, Pose):

@@ -20,7 +20,7 @@ from jaxkf.mixture.partition import Partition
 from jaxkf.mixture.samples import Data
 from jaxkf.mixture.survey import Survey, tally
 from jaxkf.motion import spread
-from jaxkf.motion.blend import Blend, blend, in_each_frame, textbook_mean
+from jaxkf.motion.blend import Blend, blend, in_each_frame, remoteness, textbook_mean
 from jaxkf.motion.demonstrations import Grid
 from jaxkf.motion.layout import Layout, Pose
 
@@ -69,9 +69,10 @@ def mean_path(
 ) -> Any:
     """The path in a situation, as a function of the shrinkage and the slack."""
     local, found = in_each_frame(model, phase), checked(frames)
+    squares = remoteness(model, local, frames.b.shape[-1])
 
     def path(shrinkage: Array, slack: Array) -> Blend:
-        blended = blend(local, frames, found, scale, shrinkage, slack, layout)
+        blended = blend(local, squares, frames, found, scale, shrinkage, slack, layout)
         if textbook:
             return blended._replace(mean=textbook_mean(model, frames, scale, phase))
         return blended

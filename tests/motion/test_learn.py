@@ -58,6 +58,11 @@ def test_the_settings_follow_the_evidence():
     assert rms(skill.reproduce(frames[4]).mean, demos[4]) < 0.02
 
 
+def test_a_tool_that_keeps_its_distance_from_the_goal_still_ends_there():
+    aside = [kf.Frames(f.A, f.b - [[0], [0.5]] * f.A[:, :, 0]) for f in FRAMES]
+    close(learn(frames=aside[:4]).reproduce(aside[4]).mean[[0, -1]], NEW.b, 0.01)
+
+
 def test_rigid_motion_and_units():
     turn, shift, s = np.array([[0.6, -0.8], [0.8, 0.6]]), np.array([500.0, -7]), 1e-4
     moved = [kf.Frames(turn @ f.A, s * (f.b @ turn.T + shift)) for f in FRAMES]
