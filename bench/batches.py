@@ -105,12 +105,12 @@ def long_series(dtype, T=1_000_000):
 
 
 def accelerator(chosen):
-    """The sizes that an accelerator is for. A CPU takes a hundredth of each."""
+    """The sizes that an accelerator is for. A CPU takes small ones, to show that they run."""
     share = 1 if accelerated() else 100
     for dtype in np.float32, float:
         work = f"`vmap` of the gradient, {10_000 // share:,} models, {np.dtype(dtype)}"
         yield batch(work, 4, 2, 5, True, 10_000 // share, 1000, dtype)
-        yield long_series(dtype, 1_000_000 // share)
+        yield long_series(dtype, 1_000_000 // share**2)
     yield from mixture.em32(slice(None), [(8, 10, 10_000_000 // share)])
     yield from framed.situations(chosen, 100_000 // share)
 

@@ -4,7 +4,7 @@ A fast path may freeze a recursion, branch on its data, or take a square root of
 matrix. Differentiating it would be silently wrong, so it runs inside a primitive whose
 derivative is that of the plain computation. (`custom_jvp` would do, but JAX 0.10 forgets such a
 rule for second derivatives inside a `scan`.) The primitive also puts the batch of any `vmap` on
-the last axis, where `jaxkf.core.linalg` wants it.
+the last axis, where `jaxkf.core.linalg` wants it. Its twin, `in_turns`, makes that batch a loop.
 """
 
 import functools

@@ -23,8 +23,9 @@ from jaxkf.core.status import (
     raise_failure,
 )
 from jaxkf.mixture import partition
-from jaxkf.mixture.moments import Expectation, Moments, Product, log_weights, normalize, outer
+from jaxkf.mixture.moments import Expectation, Moments, Product, normalize, outer
 from jaxkf.mixture.samples import Chunk, Data, Samples, columns, fold, map_rows
+from jaxkf.mixture.shapes import check_data, feature_rows
 from jaxkf.mixture.stream import Stream, as_samples
 from jaxkf.mixture.survey import Ridge, Survey, tally
 
@@ -197,61 +198,6 @@ class Mixture(Record):
         return aic
 
 
-def as_weights(weights: Any) -> Any:
-    """Mixing weights as an array."""
-    weights = as_array(weights, "weights")
-    if weights.ndim == 0 or weights.shape[-1] == 0:
-        raise ValueError(f"weights must have shape (K,) with K > 0; got {weights.shape}.")
-    return weights
-
-
-def shaped(value: Any, name: str, axes: tuple[int | str, ...], fitting: str) -> Any:
-    """An array with the given axes; one that is given by name may have any length but 0."""
-    array = as_array(value, name)
-    if array.ndim != len(axes) or not all(
-        n == axis or (isinstance(axis, str) and n > 0)
-        for n, axis in zip(array.shape, axes, strict=True)
-    ):
-        fits = ", ".join(map(str, axes))
-        raise ValueError(f"{name} must have shape ({fits}), to fit {fitting}; got {array.shape}.")
-    return array
-
-
-def checked_weights(weights: Array) -> tuple[Array, Status]:
-    """Mixing weights, scaled to sum to 1."""
-    total = weights.sum(-1, keepdims=True)
-    bad = ~((weights >= 0) & (total > 0) & jnp.isfinite(total)).all()
-    weights = jnp.where(bad, 1, weights)
-    return weights / weights.sum(-1, keepdims=True), failure(Cause.NOT_WEIGHTS, bad, "weights")
-
-
-def check_single(model: Mixture, needed_by: str) -> None:
-    """Refuse a stack of mixtures."""
-    if model.weights.ndim != 1:
-        raise ValueError(
-            f"{needed_by} takes one mixture, with weights of shape (K,); got a stack with weights "
-            f"of shape {model.weights.shape}. Use jax.vmap."
-        )
-
-
-def check_data(model: Mixture, data: Data, needed_by: str) -> None:
-    """Check that the samples have the mixture's shape."""
-    check_single(model, needed_by)
-    if data.X.shape[1:] != model.sample_shape:
-        fits = ", ".join(map(str, model.sample_shape))
-        raise ValueError(f"X must have shape (N, {fits}) for this mixture; got {data.X.shape}.")
-    _feature_rows(model, data.features, data.X.shape[:1])
-
-
-def _feature_rows(model: Mixture, features: Array | None, rows: tuple[int, ...]) -> Array | None:
-    q = model.n_features
-    if (features is None) != (q == 0):
-        raise ValueError(f"{type(model).__name__} {'needs' if q else 'takes no'} features.")
-    if features is not None and features.shape not in ((q,), (*rows, q)):
-        raise ValueError(f"features must have shape {(q,)} or {(*rows, q)}; got {features.shape}.")
-    return None if features is None else jnp.broadcast_to(features, (*rows, q))
-
-
 def over_stack(
     function: Callable[..., tuple[T, Status]], model: Mixture, *args: Any
 ) -> tuple[T, Status]:
@@ -329,12 +275,12 @@ def _for_each_sample(model: Mixture, X: Array, features: Array | None, *, prepar
             failure(Cause.NOT_FINITE, bad[..., D:], "features"),
         )
 
-    return over_stack(single, model, X, _feature_rows(model, features, X.shape[: -len(shape)]))
+    return over_stack(single, model, X, feature_rows(model, features, X.shape[: -len(shape)]))
 
 
 @compiled
 def _sample(model: Mixture, key: Array, features: Array | None, *, count: int) -> Any:
-    features, stack = _feature_rows(model, features, (count,)), model.weights.shape[:-1]
+    features, stack = feature_rows(model, features, (count,)), model.weights.shape[:-1]
 
     def single(model: Any, key: Array) -> tuple[Array, Status]:
         # Drawing needs no density, so a covariance may be singular.
@@ -344,7 +290,7 @@ def _sample(model: Mixture, key: Array, features: Array | None, *, count: int) -
             clean, features_status = checks.finite(features, "features", rows=True)
             status = first_failure(status, features_status)
         choice, noise = jax.random.split(key)
-        chosen = jax.random.categorical(choice, log_weights(model.weights), shape=(count,))
+        chosen = jax.random.choice(choice, len(model.weights), (count,), p=model.weights)
         return nan_unless(status.ok, model._draw(noise, chosen, clean)), status
 
     X, status = over_stack(single, model, jax.random.split(key, stack))

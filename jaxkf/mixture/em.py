@@ -16,9 +16,10 @@ from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import ConvergenceWarning, Status, raise_failure
 from jaxkf.core.transforms import refuse_derivative
 from jaxkf.mixture import loop, streamed
-from jaxkf.mixture.base import Mixture, check_data, initial
+from jaxkf.mixture.base import Mixture, initial
 from jaxkf.mixture.loop import EMResult, EMStep, M, Setting, State
 from jaxkf.mixture.samples import Data
+from jaxkf.mixture.shapes import check_data
 from jaxkf.mixture.stream import Stream, as_samples
 from jaxkf.mixture.survey import tally
 

@@ -19,7 +19,7 @@ from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, together
 from jaxkf.mixture import quadratic
-from jaxkf.mixture.base import as_weights, checked_weights, for_each_sample, shaped
+from jaxkf.mixture.base import for_each_sample
 from jaxkf.mixture.full import Factored, as_diagonal
 from jaxkf.mixture.gmm import Framed
 from jaxkf.mixture.low_rank import Woodbury, principal_loadings, projected, projected_product
@@ -34,6 +34,7 @@ from jaxkf.mixture.moments import (
 )
 from jaxkf.mixture.partition import Partition
 from jaxkf.mixture.samples import Chunk, Samples, fold
+from jaxkf.mixture.shapes import as_weights, checked_weights, shaped
 from jaxkf.mixture.survey import Ridge
 
 

@@ -13,10 +13,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxkf.core import checks
 from jaxkf.core.gaussian import LOG_2PI
-from jaxkf.core.linalg import mm, square_root, whiten
+from jaxkf.core.linalg import square_root, whiten
 from jaxkf.core.status import Status, together
 from jaxkf.mixture import quadratic
-from jaxkf.mixture.base import Mixture, as_weights, checked_weights, shaped
+from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.moments import (
     Expectation,
     Moments,
@@ -30,6 +30,7 @@ from jaxkf.mixture.moments import (
 )
 from jaxkf.mixture.partition import Partition
 from jaxkf.mixture.samples import Chunk, Samples, fold
+from jaxkf.mixture.shapes import as_weights, checked_weights, shaped
 from jaxkf.mixture.survey import Ridge
 
 
@@ -55,8 +56,8 @@ class Factored(NamedTuple):
         return log_weights(weights) - 0.5 * (jnp.log(pivots) + LOG_2PI).sum((1, 2))
 
     def logits(self, weights: Array, residuals: Float[Array, "K P D c"]) -> Float[Array, "K c"]:
-        white = mm(self.W[..., None], residuals[..., None, :])
-        return self.log_scale(weights)[:, None] - 0.5 * (white**2).sum((1, 2, 3))
+        white = self.W @ residuals
+        return self.log_scale(weights)[:, None] - 0.5 * (white**2).sum((1, 2))
 
     def resolved(self, model: Moments) -> Array:
         """Whether the quadratic features can be trusted with these components."""

@@ -13,12 +13,13 @@ from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
 from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
-from jaxkf.mixture.base import Mixture, check_single, over_stack
+from jaxkf.mixture.base import Mixture, over_stack
 from jaxkf.mixture.frames import Frames, checked, product
 from jaxkf.mixture.full import Factored, FullMixture, as_diagonal
 from jaxkf.mixture.mode import highest_peak
 from jaxkf.mixture.regression import as_columns, components, regress, single_gaussian
 from jaxkf.mixture.samples import members_in_cache
+from jaxkf.mixture.shapes import check_single
 
 _regress = compiled(regress)
 

@@ -15,7 +15,7 @@ from jaxkf.core import checks
 from jaxkf.core.arrays import as_array
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure, together
-from jaxkf.mixture.base import Mixture, as_weights, check_single, checked_weights, shaped
+from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.full import Factored, as_diagonal, full_rank, ridged, scatter, variances_of
 from jaxkf.mixture.gmm import GMM
 from jaxkf.mixture.moments import (
@@ -31,6 +31,7 @@ from jaxkf.mixture.moments import (
 )
 from jaxkf.mixture.partition import Partition
 from jaxkf.mixture.samples import Chunk, Samples, fold
+from jaxkf.mixture.shapes import as_weights, check_single, checked_weights, shaped
 from jaxkf.mixture.survey import Ridge
 
 

@@ -122,14 +122,13 @@ def _fold(
     data, centre, unit = samples
     N = len(data.X)
     length = chunk_length(N, width, centre)
-
     count = -(-N // length)
     # The last chunk overlaps the one before, as padding it would copy the data.
     starts = jnp.minimum(jnp.arange(count) * length, N - length)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def visit(i: Any, part: Data) -> T:
-        rows = jnp.minimum(i * length, N - length) + jnp.arange(length)
+        rows = starts[i] + jnp.arange(length)
         weights = (
             jnp.ones(length, unit.dtype) if part.sample_weights is None else part.sample_weights
         )
@@ -143,19 +142,18 @@ def _fold(
         return visit(0, data)
 
     def stacked(a: Array) -> Array:
-        return jnp.concatenate([a[: (count - 1) * length], a[-length:]]).reshape(
-            count, length, *a.shape[1:]
-        )
+        overlapping = jnp.concatenate([a[: (count - 1) * length], a[-length:]])
+        return overlapping.reshape(count, length, *a.shape[1:])
 
-    def step(total: T, at: tuple[Array, Array, Data]) -> tuple[T, None]:
-        i, start, copied = at
-        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length), still)
+    def step(total: T, at: tuple[Array, Data]) -> tuple[T, None]:
+        i, copied = at
+        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, starts[i], length), still)
         # The derivative of a slice would cost as much as all the rows, for every chunk.
         return merge(total, visit(i, with_derivative(part, copied))), None
 
     still, chunks = lax.stop_gradient(data), jax.tree.map(stacked, data)
     nothing = zeros(visit, jnp.array(0), jax.tree.map(lambda a: a[0], chunks))
-    return lax.scan(step, nothing, (jnp.arange(count), starts, chunks))[0]
+    return lax.scan(step, nothing, (jnp.arange(count), chunks))[0]
 
 
 def row_of(rows: T, i: Any) -> T:

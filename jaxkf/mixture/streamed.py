@@ -12,10 +12,11 @@ from jaxkf.core.progress import Progress
 from jaxkf.core.status import Status
 from jaxkf.core.transforms import select
 from jaxkf.mixture import loop
-from jaxkf.mixture.base import Mixture, check_data
+from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.loop import Setting, State
 from jaxkf.mixture.moments import combine
 from jaxkf.mixture.samples import Data
+from jaxkf.mixture.shapes import check_data
 from jaxkf.mixture.stream import Stream
 from jaxkf.mixture.survey import Tally, tally
 
@@ -74,9 +75,8 @@ def _begin(
     many: bool,
 ) -> tuple[State, Setting]:
     setting = Setting.of(_first(starts, many), total, status, reg, tol)
-    return loop.each(lambda start: loop.begin(start, block, setting, max_iter), many)(
-        starts
-    ), setting
+    begin = loop.each(lambda start: loop.begin(start, block, setting, max_iter), many)
+    return begin(starts), setting
 
 
 @compiled

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status
+from jaxkf.core.status import Status, first_failure
 from jaxkf.mixture.base import fit_shares
 from jaxkf.mixture.em import em
 from jaxkf.mixture.frames import Frames, checked
@@ -150,11 +150,5 @@ def choose(
         lambda demo: held_out(demo, i, blendings[j, None], lambda *a: a), demos
     )
     found = spread.from_errors(errors[:, 0], grid.frames.A, relevance[:, 0], units, layout)
-    return Chosen(
-        pick(models, i, -1),
-        fittings[i],
-        blendings[j],
-        found,
-        scores[i, :, j],
-        pick(statuses, i, -1),
-    )
+    status = first_failure(*(pick(statuses, i, fold) for fold in range(len(used))))
+    return Chosen(pick(models, i, -1), fittings[i], blendings[j], found, scores[i, :, j], status)

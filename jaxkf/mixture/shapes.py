@@ -1,0 +1,66 @@
+"""Checks that a mixture's arrays fit each other, and that samples fit the mixture."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxkf.core.arrays import as_array
+from jaxkf.core.status import Cause, Status, failure
+from jaxkf.mixture.samples import Data
+
+
+def as_weights(weights: Any) -> Any:
+    """Mixing weights as an array."""
+    weights = as_array(weights, "weights")
+    if weights.ndim == 0 or weights.shape[-1] == 0:
+        raise ValueError(f"weights must have shape (K,) with K > 0; got {weights.shape}.")
+    return weights
+
+
+def shaped(value: Any, name: str, axes: tuple[int | str, ...], fitting: str) -> Any:
+    """An array with the given axes; one that is given by name may have any length but 0."""
+    array = as_array(value, name)
+    if array.ndim != len(axes) or not all(
+        n == axis or (isinstance(axis, str) and n > 0)
+        for n, axis in zip(array.shape, axes, strict=True)
+    ):
+        fits = ", ".join(map(str, axes))
+        raise ValueError(f"{name} must have shape ({fits}), to fit {fitting}; got {array.shape}.")
+    return array
+
+
+def checked_weights(weights: Array) -> tuple[Array, Status]:
+    """Mixing weights, scaled to sum to 1."""
+    total = weights.sum(-1, keepdims=True)
+    bad = ~((weights >= 0) & (total > 0) & jnp.isfinite(total)).all()
+    weights = jnp.where(bad, 1, weights)
+    return weights / weights.sum(-1, keepdims=True), failure(Cause.NOT_WEIGHTS, bad, "weights")
+
+
+def check_single(model: Any, needed_by: str) -> None:
+    """Refuse a stack of mixtures."""
+    if model.weights.ndim != 1:
+        raise ValueError(
+            f"{needed_by} takes one mixture, with weights of shape (K,); got a stack with weights "
+            f"of shape {model.weights.shape}. Use jax.vmap."
+        )
+
+
+def check_data(model: Any, data: Data, needed_by: str) -> None:
+    """Check that the samples have the mixture's shape."""
+    check_single(model, needed_by)
+    if data.X.shape[1:] != model.sample_shape:
+        fits = ", ".join(map(str, model.sample_shape))
+        raise ValueError(f"X must have shape (N, {fits}) for this mixture; got {data.X.shape}.")
+    feature_rows(model, data.features, data.X.shape[:1])
+
+
+def feature_rows(model: Any, features: Array | None, rows: tuple[int, ...]) -> Array | None:
+    """The features, if the mixture has any, with one row for each sample."""
+    q = model.n_features
+    if (features is None) != (q == 0):
+        raise ValueError(f"{type(model).__name__} {'needs' if q else 'takes no'} features.")
+    if features is not None and features.shape not in ((q,), (*rows, q)):
+        raise ValueError(f"features must have shape {(q,)} or {(*rows, q)}; got {features.shape}.")
+    return None if features is None else jnp.broadcast_to(features, (*rows, q))
