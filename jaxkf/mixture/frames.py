@@ -39,11 +39,16 @@ class Frames(Record):
         _steps(self)
 
     @staticmethod
-    def from_poses(position: Any, quat: Any, *, order: Order, throw: bool = True) -> "Frames":
+    def from_poses(
+        position: Any, quat: Any, *, order: Order | None = None, throw: bool = True
+    ) -> "Frames":
         """Frames in space from positions (P, 3) and unit quaternions (P, 4); (T, P, ·) to move.
 
-        `order` is "wxyz" where the scalar part comes first, and "xyzw" where it comes last.
+        `order` is "wxyz" where the scalar part comes first, and "xyzw" where it comes last. Only
+        a SciPy `Rotation` needs none.
         """
+        if hasattr(quat, "as_matrix"):
+            return Frames(quat, position)
         position, quat = as_array(position, "position"), as_array(quat, "quat")
         if (
             quat.ndim not in (2, 3)

@@ -61,10 +61,8 @@ def from_errors(
     squares = jax.vmap(distances)(errors, each, A, relevance)
     # Even normal errors need a wider region when their variance is estimated from so few.
     least = n * scipy.special.fdtri(n, count * n, _LEVEL)
-    widening = jnp.maximum(jnp.quantile(squares, _LEVEL), least) / scipy.special.chdtri(
-        n, 1 - _LEVEL
-    )
-    return widening * estimate(each.mean(0), count)
+    widest = jnp.maximum(jnp.quantile(squares, _LEVEL), least)
+    return widest / scipy.special.chdtri(n, 1 - _LEVEL) * estimate(each.mean(0), count)
 
 
 def from_one(position: Float[Array, "G P d"], units: Array) -> Float[Array, "knots P n n"]:

@@ -129,6 +129,6 @@ def test_several_starts_escape_a_local_maximum():
 def test_only_a_long_fit_shows_progress(capsys, monkeypatch):
     kf.fit(LEVEL, levels(1)[0])
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(driver, "_QUIET", 0)
+    monkeypatch.setattr("jaxkf.core.progress._QUIET", 0)
     kf.fit(LEVEL, levels(1)[0])
     assert "log-likelihood" in capsys.readouterr().err

@@ -131,6 +131,7 @@ def product_then_regression(skill):
 def test_the_textbook_model():
     skill = learn(model=kf.TPGMM, n_components=4, reg=0.01)
     close(skill.reproduce(NEW).mean, product_then_regression(skill))
+    X = np.concatenate(list(map(kf.Frames.to_local, FRAMES[:4], DEMOS[:4]))) / skill.scale
     X = np.concatenate([np.tile(PHASE, 4)[:, None, None].repeat(2, 1), X], -1)
     close(kf.em_step(skill.model, X, reg=0.01).model.means, skill.model.means, 0.03)
 

@@ -54,6 +54,9 @@ def test_frames_from_poses():
             np.ones((2, 3)), turns.as_quat(scalar_first=first), order=order
         )
         close(frames, kf.Frames(turns, np.ones((2, 3))))
+    close(kf.Frames.from_poses(np.ones((2, 3)), turns).A, turns.as_matrix())
+    with pytest.raises(ValueError, match="order must be"):
+        kf.Frames.from_poses(np.ones((2, 3)), turns.as_quat())
 
 
 def test_a_turn_past_half_a_circle():
