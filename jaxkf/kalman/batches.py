@@ -22,6 +22,8 @@ T = TypeVar("T")
 _MANY = 256
 # How many states and measurements, summed over series, a CPU works on at once.
 _CACHED = 512
+# The least group of series that share covariances, as every group computes those again.
+_SHARING = 128
 
 
 def over_series(function: Callable[..., T]) -> Callable[..., T]:
@@ -41,7 +43,7 @@ def over_series(function: Callable[..., T]) -> Callable[..., T]:
         common = observed.min(-1, keepdims=True)
 
         def shared() -> T:
-            found = run(steps._replace(observed=common), start)
+            found = _in_cache(run, steps._replace(observed=common), start, _SHARING)
             shapes = run.eval_shape(steps, start)
             return jax.tree.map(lambda a, like: jnp.broadcast_to(a, like.shape), found, shapes)
 
@@ -50,10 +52,10 @@ def over_series(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _in_cache(run: Any, steps: Steps, start: Moments) -> Any:
+def _in_cache(run: Any, steps: Steps, start: Moments, least: int = 16) -> Any:
     """On a CPU, take as many series at a time as keep a step in cache."""
     lanes, (m, n, _) = lanes_of(steps, start), steps.H.shape[-3:]
-    width = max(_CACHED // (n + m), 16)
+    width = max(_CACHED // (n + m), least)
     if not on_cpu() or lanes < 2 * width:
         return run(steps, start)
     given = steps, start
