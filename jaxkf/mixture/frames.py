@@ -21,9 +21,8 @@ class Frames(Record):
     """P frames of reference in D dimensions: world = A local + b.
 
     A is (P, D, D) and b is (P, D). A may scale, shear or reflect, or be a SciPy `Rotation`.
-    A leading axis on either is
-    time: a moving frame, matched row for row with samples or queries. For many situations, use
-    `jax.vmap`.
+    A leading axis on either is time: a moving frame, matched row for row with samples or queries.
+    For many situations, use `jax.vmap`.
 
     >>> import jaxkf as kf
     >>> kf.Frames(A=[[[0, -2], [2, 0]]], b=[[1, 0]]).to_local([[1, 4]])
