@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxkf.core.linalg import Matrix, diagonal, eye, in_lapack_layout, symmetric, tr, whiten
+from jaxkf.core.linalg import diagonal, eye, symmetric, tr, whiten
 from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.core.transforms import map_chunks
 
 # Wide enough for a matrix that was computed in float32, or nudged by a finite difference.
 _ASYMMETRY = 1e-4
 _SMALL = 8
+_CACHED = 2**13
 
 
 def finite(array: Array, name: str, *, rows: bool = False) -> tuple[Array, Status]:
@@ -36,26 +38,27 @@ def covariance(
     """Check for a covariance, whatever the units of its rows, and make it exactly symmetric."""
     n, stack = array.shape[-1], array.shape[:-2]
 
-    def faults(C: Matrix) -> tuple[Array, Array, Array]:
+    def faults(matrices: Array) -> list[Array]:
+        # Small matrices are factored in lanes; large ones stay as LAPACK wants them.
+        C = jnp.moveaxis(matrices, 0, -1) if n <= _SMALL else matrices[..., None]
         identity, variances = eye(n, C), diagonal(C)
-        scale = jnp.sqrt(jnp.abs(variances))
-        skew = (jnp.abs(C - tr(C)) > _ASYMMETRY * scale * tr(scale)).any((0, 1))
+        scale, even = jnp.sqrt(jnp.abs(variances)), symmetric(C)
+        skew = jnp.abs(C - even) > _ASYMMETRY / 2 * scale * tr(scale)
         if not definite:
             empty = (C == 0).all(-2, keepdims=True)
-            C += identity * jnp.where(empty, 1, eps(C) ** 0.5 * variances)
+            even += identity * jnp.where(empty, 1, eps(C) ** 0.5 * variances)
         if n <= _SMALL:
-            pivots = whiten(symmetric(C))[1]
+            pivots = whiten(even)[1]
         else:
-            pivots = diagonal(in_lapack_layout(jnp.linalg.cholesky, C))
-        skew &= (variances >= 0).all((0, 1))
-        return ~jnp.isfinite(C).all((0, 1)), skew, ~(pivots > 0).all((0, 1))
+            pivots = diagonal(
+                lax.linalg.cholesky(even[..., 0].mT, symmetrize_input=False)[..., None]
+            )
+        anywhere = lambda bad: bad.any((-3, -2)).ravel()  # noqa: E731
+        skew = anywhere(skew) & ~anywhere(variances < 0)
+        return [anywhere(~jnp.isfinite(C)), skew, anywhere(~(pivots > 0))]
 
     matrices = lax.stop_gradient(array).reshape(-1, n, n)
-    if n > _SMALL and on_cpu():
-        # One matrix at a time stays in cache.
-        found = lax.map(faults, matrices[..., None])
-    else:
-        found = faults(jnp.moveaxis(matrices, 0, -1))
+    found = map_chunks(faults, matrices, _CACHED // n**2 + 1 if on_cpu() else len(matrices))
     negative = Cause.NOT_DEFINITE if definite else Cause.NOT_SEMIDEFINITE
     causes = zip((Cause.NOT_FINITE, Cause.NOT_SYMMETRIC, negative), found, strict=True)
     status = first_failure(*(failure(cause, bad.reshape(stack), name) for cause, bad in causes))

@@ -48,6 +48,8 @@ def _product(a: Matrix, b: Matrix) -> Matrix:
     if small or not on_cpu() and inner <= _FUSED_INNER:
         return _summed(a, b)
     if lanes == 1 and (inner > _UNROLLED_PRODUCT or inner > 3 and rows * columns > 256):
+        if a.ndim == 3 and columns == 1:
+            return jnp.matmul(b[..., 0, 0], a[..., 0].T, precision="highest")[..., None, None]
         # Left to itself, XLA would transpose the whole stack to share one left factor.
         left = jnp.broadcast_to(a[..., 0], (*stack, rows, inner))
         return jnp.matmul(left, b[..., 0], precision="highest")[..., None]

@@ -33,35 +33,34 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     says, unless every array is float32, and returns NumPy arrays.
     """
 
-    def pinned(args: Any, dtype: np.dtype, options: tuple[tuple[str, Any], ...]) -> Any:
+    def pinned(structure: Any, dtype: np.dtype, options: Any, *leaves: Any) -> Any:
+        args = jax.tree.unflatten(structure, leaves)
         with jax.default_matmul_precision("highest"):
             run = functools.partial(function, **dict(options))  # pyright: ignore[reportCallIssue]
             return with_automatic_sharding(run, *cast(args, dtype))
 
     pinned.__name__ = function.__name__
-    jitted = jax.jit(pinned, static_argnums=(1, 2))
+    jitted = jax.jit(pinned, static_argnums=(0, 1, 2))
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        floating = [leaf for leaf in jax.tree.leaves(args) if _is_floating(leaf)]
+        # Flattened here and not again by `jit`, as that is much of the cost of a small call.
+        leaves, structure = jax.tree.flatten(args)
+        floating = [leaf for leaf in leaves if _floats(getattr(leaf, "dtype", None))]
         dtype, static = _working_dtype(floating), tuple(options.items())
         if any(isinstance(leaf, jax.Array) for leaf in floating) or transformed():
-            return jitted(args, jax.dtypes.canonicalize_dtype(dtype), static)
+            return jitted(structure, jax.dtypes.canonicalize_dtype(dtype), static, *leaves)
         # JAX remembers an array object as float32 once a trace has read it so. A view is new.
-        args = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, args)  # pyright: ignore[reportAssignmentType]
+        leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         with _allow(dtype):
-            return jax.tree.map(_to_numpy, jitted(args, dtype, static))
+            return jax.tree.map(_to_numpy, jitted(structure, dtype, static, *leaves))
 
     return call
 
 
 @functools.cache
 def _floats(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
-
-
-def _is_floating(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and _floats(leaf.dtype)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating)
 
 
 def _working_dtype(floating: list[Any]) -> np.dtype:

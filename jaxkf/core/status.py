@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxkf.core.platform import to_host
+from jaxkf.core.platform import on_cpu, to_host
 from jaxkf.core.precision import Exact, transformed
 from jaxkf.core.printing import concrete
+from jaxkf.core.transforms import only_if, with_derivative
 
 T = TypeVar("T")
 
@@ -125,6 +126,8 @@ _NAMES = (
     *("matrix", "offset", "quat", "via.phase", "via.value", "via.cov", "path.mean", "path.cov"),
     *("control_cost", "duration", "velocity"),
 )
+# On a CPU, fresh memory for a copy of this many numbers can cost more than computing them did.
+_LARGE = 2**18
 _STEPWISE = _NAMES.index("X")
 
 
@@ -208,9 +211,16 @@ def first_in_batch(status: Status) -> Status:
 
 def nan_unless(ok: Bool[Array, ""], tree: T) -> T:
     """The tree, with NaN for its floating numbers unless `ok`."""
-    return jax.tree.map(
-        lambda leaf: jnp.where(ok, leaf, jnp.nan) if eqx.is_inexact_array(leaf) else leaf, tree
-    )
+
+    def blank(leaf: Any) -> Any:
+        if not eqx.is_inexact_array(leaf):
+            return leaf
+        blanked = jnp.where(ok, leaf, jnp.nan)
+        if leaf.size < _LARGE or jnp.ndim(ok) or not on_cpu():
+            return blanked
+        return with_derivative(only_if(~ok, lambda a: a * jnp.nan, leaf), blanked)
+
+    return jax.tree.map(blank, tree)
 
 
 def raise_failure(status: Status, throw: bool = True) -> None:

@@ -77,17 +77,23 @@ def refuse_derivative(tree: T, message: str) -> T:
     return identity(tree)
 
 
+def only_if(needed: Bool[Array, ""], change: Callable[[T], T], values: T) -> T:
+    """The values, changed if needed. They have no derivative."""
+    # Unlike a `cond`, a loop copies nothing when it is skipped, and is skipped under `vmap` too.
+    return lax.while_loop(
+        lambda state: state[0],
+        lambda state: (jnp.array(False), change(state[1])),
+        lax.stop_gradient((needed, values)),
+    )[1]
+
+
 def repair(values: T, needed: Bool[Array, ""], function: Callable[..., T], *args: Any) -> T:
     """The values, or if needed `function(*args)`, which gives the same ones more accurately.
 
     The derivative is always that of `values`.
     """
-    still, needed, args = lax.stop_gradient((values, needed, args))
-    # Unlike a `cond`, a loop copies nothing when it is skipped, and is skipped under `vmap` too.
-    _, better = lax.while_loop(
-        lambda state: state[0], lambda _: (jnp.array(False), function(*args)), (needed, still)
-    )
-    return with_derivative(better, values)
+    args = lax.stop_gradient(args)
+    return with_derivative(only_if(needed, lambda _: function(*args), values), values)
 
 
 @jax.custom_jvp

@@ -44,13 +44,14 @@ def backward(
     start: Moments,
     history: Any,
     reused: Bool[Array, " blocks"],
+    T: int,
 ) -> blocks.Sweep:
-    """Sweep back over the blocks of a forward pass, each given as (steps, history)."""
+    """Sweep back over the blocks of T steps, each given as (steps, history), and merge them."""
     n, columns = start.x.shape[:2]
     N = jnp.zeros((n, n, lanes_of(start.P, covariance_inputs(steps))), steps.y.dtype)
     r = jnp.zeros((n, columns, lanes_of(start, steps)), steps.y.dtype)
     # A block has the gains of the next one if the next one used them again.
     repeats = None if repeated(steps) is None else jnp.roll(reused, -1)
     return blocks.sweep(
-        covariance_half, mean_half, Covariance(N), r, (steps, history), repeats, reverse=True
+        covariance_half, mean_half, Covariance(N), r, (steps, history), repeats, True, T
     )

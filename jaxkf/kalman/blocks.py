@@ -16,18 +16,22 @@ from jaxtyping import Array, Bool
 
 from jaxkf.core.linalg import Matrix, diagonal, tr
 from jaxkf.core.precision import eps
+from jaxkf.core.transforms import only_if
 from jaxkf.kalman.step import Covariance
 
 T = TypeVar("T")
 
-_LENGTHS = range(40, 81)
+# Keeping track of a block costs as much as hundreds of steps of a scalar model.
+_LENGTH, _SCALAR_LENGTH = 64, 512
 
 
-def block_length(steps: int) -> int:
+def block_length(steps: int, scalar: bool = False) -> int:
     """A length that needs little padding; all the steps, if they are too few to gain."""
-    if steps <= 4 * _LENGTHS[-1]:
+    usual = _SCALAR_LENGTH if scalar else _LENGTH
+    if steps <= 5 * usual:
         return steps
-    return min(_LENGTHS, key=lambda length: (-steps % length, abs(length - 64)))
+    lengths = range(5 * usual // 8, 5 * usual // 4 + 1)
+    return min(lengths, key=lambda length: (-steps % length, abs(length - usual)))
 
 
 def split(tree: T, length: int) -> T:
@@ -77,38 +81,61 @@ def sweep(
     blocks: Any,
     repeats: Bool[Array, " blocks"] | None,
     reverse: bool = False,
+    merged: int | None = None,
 ) -> Sweep:
     """Run both halves over the arrays that `split` has cut; the others are constant.
 
     `covariances(spread, block)` gives the next spread and a table, and `means(mean, block,
     table)` the next mean and an output. `repeats` says which blocks give the covariance half
-    the same input as the block before; None says that none does.
+    the same input as the block before; None says that none does. Given the number of steps as
+    `merged`, outputs over time come as `merge` would leave them, which saves a copy.
     """
     varying, constant = eqx.partition(blocks, lambda a: a.ndim > 4)
     first = eqx.combine(jax.tree.map(lambda a: a[0], varying), constant)
-    if len(jax.tree.leaves(varying)[0]) == 1:
+    if (count := len(jax.tree.leaves(varying)[0])) == 1:
         spread, table = covariances(spread, first)
         mean, output = means(mean, first, table)
-        return Sweep(spread, mean, jax.tree.map(lambda a: a[None], output), jnp.zeros(1, bool))
-    covariances = jax.jit(covariances)
+        outputs = jax.tree.map(lambda a: a if merged and a.ndim > 3 else a[None], output)
+        return Sweep(spread, mean, outputs, jnp.zeros(1, bool))
+    covariances, means = jax.jit(covariances), jax.jit(means)
+
+    def room(output: Any) -> Matrix:
+        over_time = merged and output.ndim > 3
+        shape = (merged, *output.shape[1:]) if over_time else (count, *output.shape)
+        return jnp.zeros(shape, output.dtype)
+
+    def write(outputs: Matrix, output: Matrix, index: Array) -> Matrix:
+        if outputs.ndim > output.ndim:
+            return lax.dynamic_update_index_in_dim(outputs, output, index, 0)
+        return _write_steps(outputs, output, index * len(output))
 
     def step(carry: Any, now: Any) -> tuple[Any, Any]:
-        (spread, table, settled), mean = carry
-        block, reuse = eqx.combine(now[0], constant), jnp.array(False)
+        (state, mean, outputs), (index, block, repeat) = carry, now
+        block, reuse = eqx.combine(block, constant), jnp.array(False)
 
-        def compute() -> Any:
-            after, table = covariances(spread, block)
-            return after, table, _unchanged(spread, after)
+        def compute(state: Any) -> Any:
+            after, table = covariances(state[0], block)
+            return after, table, _unchanged(state[0], after)
 
-        if repeats is None:
-            state = compute()
+        if repeat is None:
+            state = compute(state)
         else:
-            reuse = settled & now[1]
-            state = lax.cond(reuse, lambda: (spread, table, settled), compute)
+            reuse = state[2] & repeat
+            state = only_if(~reuse, compute, state)
         mean, output = means(mean, block, state[1])
-        return (state, mean), (output, reuse)
+        return (state, mean, jax.tree.map(lambda *a: write(*a, index), outputs, output)), reuse
 
     table = jax.tree.map(jnp.zeros_like, covariances.eval_shape(spread, first)[1])
-    start = ((spread, table, jnp.array(False)), mean)
-    (state, mean), (outputs, reused) = lax.scan(step, start, (varying, repeats), reverse=reverse)
+    outputs = jax.tree.map(room, means.eval_shape(mean, first, table)[1])
+    start = (spread, table, jnp.array(False)), mean, outputs
+    each = jnp.arange(count), varying, repeats
+    (state, mean, outputs), reused = lax.scan(step, start, each, reverse=reverse)
     return Sweep(state[0], mean, outputs, reused)
+
+
+def _write_steps(series: Matrix, block: Matrix, first: Array) -> Matrix:
+    """The series with a block written in from step `first`, less its padding."""
+    length = len(block)
+    if len(series) % length == 0:
+        return lax.dynamic_update_slice_in_dim(series, block, first, 0)
+    return series.at[first + jnp.arange(length)].set(block, mode="drop", unique_indices=True)

@@ -10,7 +10,7 @@ from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.linalg import Matrix, mm, symmetric, tr
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, nan_unless, raise_failure
-from jaxkf.kalman import blocks, diffuse
+from jaxkf.kalman import diffuse
 from jaxkf.kalman.batches import over_series
 from jaxkf.kalman.forward import Gains, Means, cut, forward
 from jaxkf.kalman.gradient import Evidence, evidence
@@ -83,10 +83,10 @@ def run(steps: Steps, start: Moments, *, method: str, fast: bool) -> Passed:
         covariances = map(symmetric, (table.predicted.cov, table.filtered, table.C))
         return table.health, *covariances, *table.factors[:2]
 
-    passed = forward(cut(steps, method, fast), start, method, of_gains, lambda found: found)
+    cut_steps, T = cut(steps, method, fast), len(steps.y)
+    passed = forward(cut_steps, start, method, of_gains, lambda found: found, merged=T)
     (health, *tables), found = passed.outputs
-    summary = evidence(health, found.e, steps.observed)
-    return Passed(*summary, *blocks.merge((found, *tables), len(steps.y)))
+    return Passed(*evidence(health, found.e, steps.observed), found, *tables)
 
 
 def measured(

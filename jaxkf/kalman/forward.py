@@ -113,9 +113,9 @@ def means(x: Matrix, steps: Steps, table: Factors, method: str) -> tuple[Matrix,
 def cut(steps: Steps, method: str, fast: bool) -> Steps:
     """The steps in blocks: only the sequential fast path has more than one."""
     T = len(steps.y)
-    # A step of a scalar model costs less than keeping track of blocks does.
-    whole = not fast or method != "sequential" or steps.H.shape[-3:-1] == (1, 1)
-    return blocks.split(steps, T if whole else blocks.block_length(T))
+    if not fast or method != "sequential":
+        return blocks.split(steps, T)
+    return blocks.split(steps, blocks.block_length(T, scalar=steps.H.shape[-3:-1] == (1, 1)))
 
 
 def repeated(steps: Steps) -> Bool[Array, " blocks"] | None:
@@ -133,6 +133,7 @@ def forward(
     method: str,
     of_gains: Callable[[Gains], Any],
     of_means: Callable[[Means], Any],
+    merged: int | None = None,
 ) -> blocks.Sweep:
     """Filter steps that are cut into blocks, keeping what the two functions take of each."""
 
@@ -151,4 +152,5 @@ def forward(
         widen(start.x, lanes_of(start, steps)),
         steps,
         repeated(steps),
+        merged=merged,
     )

@@ -49,6 +49,12 @@ def evidence(health: Health, e: Matrix, observed: Matrix) -> tuple[Evidence, dif
     return Evidence(value, health, e[..., -1:, :]), solution
 
 
+def differentiable(steps: Steps, start: Moments) -> dict[str, Matrix]:
+    """The arrays that have a gradient, by name."""
+    A, c, Q, H, R, y, _ = steps
+    return {"A": A, "c": c, "Q": Q.cov, "H": H, "R": R.cov, "y": y, "x": start.x, "P": start.P.cov}
+
+
 def _outer(a: Matrix, b: Matrix, like: Matrix) -> Matrix:
     """a b' at each step if `like` varies in time, else its sum over the steps."""
     if like.ndim > 3:
@@ -146,9 +152,10 @@ def _both_passes(
         return first, {name: term + terms.get(name, 0) for name, term in found.items()}
 
     N, r, terms, _ = backward(
-        covariance_half, mean_half, cut_steps, start, (kept, e, x), passed.reused
+        covariance_half, mean_half, cut_steps, start, (kept, e, x), passed.reused, T
     )
-    gradient = {k: blocks.merge(a, T) if a.ndim > 4 else a.sum(0) for k, a in terms.items()}
+    given = differentiable(cut_steps, start)
+    gradient = {k: a if given[k].ndim > 3 else a.sum(0) for k, a in terms.items()}
     if "x" in wanted:
         gradient["x"] = r if columns == 1 else mm(r, tr(solution.mix))
     if "P" in wanted:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from jaxkf.core.linalg import Matrix
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
-from jaxkf.kalman.gradient import Evidence, value_and_gradient
+from jaxkf.kalman.gradient import Evidence, differentiable, value_and_gradient
 from jaxkf.kalman.health import diagnose
 from jaxkf.kalman.model import Diagonal, StateSpaceModel
 from jaxkf.kalman.problem import Method, Problem, Steps, as_series, choose, prepare
@@ -67,13 +66,8 @@ def _evidence(steps: Steps, start: Moments, method: str, diagonal: bool) -> Evid
     return value_and_gradient(steps, start, method=method, wanted=frozenset(), diagonal=diagonal)[0]
 
 
-def _differentiable(steps: Steps, start: Moments) -> dict[str, Matrix]:
-    A, c, Q, H, R, y, _ = steps
-    return {"A": A, "c": c, "Q": Q.cov, "H": H, "R": R.cov, "y": y, "x": start.x, "P": start.P.cov}
-
-
 def _evidence_jvp(method: str, diagonal: bool, primals: Any, tangents: Any) -> tuple[Evidence, Any]:
-    moving = {k: a for k, a in _differentiable(*tangents).items() if type(a) is not SymbolicZero}
+    moving = {k: a for k, a in differentiable(*tangents).items() if type(a) is not SymbolicZero}
     found, gradient = value_and_gradient(
         *primals, method=method, wanted=frozenset(moving), diagonal=diagonal
     )

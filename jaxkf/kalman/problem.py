@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -17,13 +16,13 @@ from jaxkf.kalman.model import StateSpaceModel, check_steps, full_shape, prior_o
 from jaxkf.kalman.start import (
     Moments,
     advance,
-    first_row,
+    into_and_out,
     make_diffuse,
     natural_scale,
     proper_prior,
 )
 from jaxkf.kalman.step import Covariance
-from jaxkf.kalman.system import Affine, measurement_of, needs_roots, transition_of, varies
+from jaxkf.kalman.system import Affine, measurement_of, needs_roots, transition_of
 
 Method = Literal["auto", "sequential", "parallel"]
 
@@ -118,11 +117,6 @@ def scales(
     return scale, scale[np.flatnonzero(diffuse)]
 
 
-def leading_out(transition: Affine) -> Affine:
-    """The transition out of each step. The last leads nowhere, so the first may wrap round."""
-    return jax.tree.map(lambda a: jnp.roll(a, -1, axis=0) if varies(a) else a, transition)
-
-
 def prepare(model: StateSpaceModel, z: Array, roots: bool = False) -> Problem:
     """Check a model and a series, and lay them out. float32 always carries roots."""
     m = check_steps(model, len(z) if z.ndim else 0, f"z of shape {z.shape}").m
@@ -130,13 +124,12 @@ def prepare(model: StateSpaceModel, z: Array, roots: bool = False) -> Problem:
     roots = roots or needs_roots(z)
     transition, transition_status = transition_of(model, roots)
     measurement, measurement_status = measurement_of(model, roots)
-    first = first_row(transition)
+    first, (A, c, Q) = into_and_out(transition)
     proper, prior_status = proper_prior(model, first)
     scale, units = scales(model, transition, measurement)
     prior = prior_of(model)
     start = advance(proper, first) if prior.at == "before" else proper
     start = make_diffuse(start, prior.masks(len(start.x))[0], scale)
-    A, c, Q = leading_out(transition)
     H, d, R = measurement
     steps = Steps(A, c, Q, H, R, observed * (z - d), observed)
     status = first_failure(transition_status, measurement_status, prior_status, z_status)

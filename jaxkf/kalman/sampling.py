@@ -19,10 +19,10 @@ from jaxkf.core.status import (
     raise_failure,
 )
 from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of, sizes
-from jaxkf.kalman.problem import Method, as_series, leading_out, series_shape
+from jaxkf.kalman.problem import Method, as_series, series_shape
 from jaxkf.kalman.recurrences import recur
 from jaxkf.kalman.smoother import smooth
-from jaxkf.kalman.start import first_row, proper_prior
+from jaxkf.kalman.start import first_row, into_and_out, proper_prior
 from jaxkf.kalman.system import (
     Affine,
     checked,
@@ -122,10 +122,9 @@ def _simulate(
     if start is not None:
         x, start_status = checked(start, "start")
         status = first_failure(start_status, status)
+    first, (A, c, _) = into_and_out(transition)
     if prior.at == "before":
-        A, c, _ = first_row(transition)
-        x = mm(A, x) + c
-    A, c, _ = leading_out(transition)
+        x = mm(first.matrix, x) + first.offset
     states = recur(A, c, x, parallel=False)[1]
     z = mm(H, states) + d
     status = first_failure(status, failure(Cause.OVERFLOW, ~jnp.isfinite(z)))

@@ -89,9 +89,9 @@ def _both_passes(steps: Steps, start: Moments, *, method: str, fast: bool) -> _S
         first, each = scores(r, now.H, factors, e, method)
         return first, (x + tr(mm(tr(each), lag)), *covariances)
 
-    back = backward(covariance_half, mean_half, cut_steps, start, (kept, x, e), passed.reused)
+    back = backward(covariance_half, mean_half, cut_steps, start, (kept, x, e), passed.reused, T)
     *moments, cancelled = back.outputs
-    found = blocks.merge((x, e, tuple(moments)), T)
+    found = *blocks.merge((x, e), T), tuple(moments)
     return _Smoothed(*evidence(health, e, steps.observed), *found, cancelled.max(0))
 
 

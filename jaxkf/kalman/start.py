@@ -4,7 +4,7 @@ Diffuse states are handled as de Jong does: the mean is a matrix, with a column 
 dependence on each unknown starting value, and last the column that the data move.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,28 @@ class Moments(NamedTuple):
 def first_row(transition: Affine) -> Affine:
     """The transition that leads to the first measurement."""
     return jax.tree.map(lambda a: a[0] if varies(a) else a, transition)
+
+
+def into_and_out(transition: Affine) -> tuple[Affine, Affine]:
+    """The transition into the first step, and those out of each step; the last is not used."""
+    arrays, structure = jax.tree.flatten(transition)
+    first, out = zip(*(_rotated(a) if varies(a) else (a, a) for a in arrays), strict=True)
+    return jax.tree.unflatten(structure, first), jax.tree.unflatten(structure, out)
+
+
+@jax.custom_jvp
+def _rotated(a: Matrix) -> tuple[Matrix, Matrix]:
+    rotated = a.at[(jnp.arange(len(a)) + 1) % len(a)].get(mode="promise_in_bounds")
+    return rotated[-1], rotated
+
+
+@_rotated.defjvp
+def _rotated_jvp(primals: Any, tangents: Any) -> Any:
+    # Written so that the gradient is a gather and a select, which need no copies of their own.
+    a, order = tangents[0], jnp.arange(len(tangents[0]))
+    first = jnp.where(order[:, None, None, None] == 0, a, 0).sum(0)
+    places = jnp.zeros_like(a).at[(order - 1) % len(a)]
+    return _rotated(*primals), (first, places.add(a, unique_indices=True, mode="promise_in_bounds"))
 
 
 def proper_prior(model: StateSpaceModel, first: Affine) -> tuple[Moments, Status]:
