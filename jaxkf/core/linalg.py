@@ -6,8 +6,6 @@ Small factorizations are array arithmetic, as a LAPACK call costs more than a wh
 """
 
 import functools
-import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -15,61 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxkf.core.platform import on_cpu
+from jaxkf.core.product import Matrix, product, tr
 from jaxkf.core.transforms import with_derivative
 
-Matrix = Float[Array, "... rows columns lanes"]
 T = TypeVar("T")
 
-# XLA:CPU gives a reduction of this many elements to a library call, which is far slower here.
-_FUSED_REDUCTION = 4096
-_UNROLLED_PRODUCT = 10
 _UNROLLED_FACTOR = 8
 _UNROLLED_GRAM_SCHMIDT = 4
-# On an accelerator, sums up to this length fuse with their neighbours and save a launch.
-_FUSED_INNER = 16
 _LAPACK_FACTOR = 16
-
-
-def _summed(a: Matrix, b: Matrix) -> Matrix:
-    return (a[..., :, :, None, :] * b[..., None, :, :, :]).sum(-3)
-
-
-@jax.jit
-def _product(a: Matrix, b: Matrix) -> Matrix:
-    inner = a.shape[-2]
-    *stack, lanes = jnp.broadcast_shapes(a.shape[:-3] + a.shape[-1:], b.shape[:-3] + b.shape[-1:])
-    rows, columns = a.shape[-3], b.shape[-2]
-    if inner == 1:
-        return a * b
-    small = math.prod(stack) * rows * inner * columns * lanes < _FUSED_REDUCTION
-    if small or not on_cpu() and inner <= _FUSED_INNER:
-        return _summed(a, b)
-    if lanes == 1 and (inner > _UNROLLED_PRODUCT or inner > 3 and rows * columns > 256):
-        if a.ndim == 3 and columns == 1:
-            return jnp.matmul(b[..., 0, 0], a[..., 0].T, precision="highest")[..., None, None]
-        # Left to itself, XLA would transpose the whole stack to share one left factor.
-        left = jnp.broadcast_to(a[..., 0], (*stack, rows, inner))
-        return jnp.matmul(left, b[..., 0], precision="highest")[..., None]
-    # XLA fuses one written-out product into the next and repeats its work, unless it is thin.
-    thin = min(rows, columns) <= 2 and min(a.shape[-1], b.shape[-1]) > 1
-    if inner <= (3 * _UNROLLED_PRODUCT if thin else _UNROLLED_PRODUCT):
-        return functools.reduce(operator.add, (column(a, k) * row(b, k) for k in range(inner)))
-    if thin and rows * columns <= 4:
-        return _summed(a, b)
-    return jnp.einsum("...ijb,...jkb->...ikb", a, b, precision="highest")
 
 
 def mm(*factors: Matrix) -> Matrix:
     """The matrix product, taken from the left."""
-    return functools.reduce(_product, factors)
-
-
-def tr(a: Matrix) -> Matrix:
-    """The transpose."""
-    return lax.transpose(a, (*range(a.ndim - 3), a.ndim - 2, a.ndim - 3, a.ndim - 1))
+    return functools.reduce(product, factors)
 
 
 def symmetric(a: Matrix) -> Matrix:
