@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxkf.core.platform import on_cpu
 from jaxkf.core.product import Matrix, product, tr
@@ -29,6 +29,11 @@ _LAPACK_FACTOR = 16
 def mm(*factors: Matrix) -> Matrix:
     """The matrix product, taken from the left."""
     return functools.reduce(product, factors)
+
+
+def stacked_mm(*factors: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack m n"]:
+    """`mm` for arrays without lanes. On stacks of small matrices it is far faster than `@`."""
+    return mm(*(a[..., None] for a in factors))[..., 0]
 
 
 def symmetric(a: Matrix) -> Matrix:
@@ -60,7 +65,8 @@ def diagonal(a: Matrix) -> Matrix:
 
 def squares(a: Matrix) -> Matrix:
     """The sum of squares of each row, as a column."""
-    return (a * a).sum(-2, keepdims=True)
+    rows = a[..., None, :, :]
+    return mm(rows, tr(rows))[..., 0, :]
 
 
 def join(parts: list[Matrix], axis: int = -2) -> Matrix:

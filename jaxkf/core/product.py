@@ -21,8 +21,8 @@ Matrix = Float[Array, "... rows columns lanes"]
 
 # The longest sum that fuses with its terms, on a CPU and on an accelerator.
 _FUSED_ON_CPU, _FUSED_ON_ACCELERATOR = 32, 16
-# From these numbers of rows a CPU's library is faster: for any product, and for a shared factor.
-_LARGE, _LARGE_IF_SHARED = 28, 12
+# From these numbers of rows, a CPU's library is the faster.
+_LARGE, _LARGE_FOR_LANES, _LARGE_FOR_VECTORS = 28, 20, 12
 
 
 def product(a: Matrix, b: Matrix) -> Matrix:
@@ -73,9 +73,12 @@ def _compute(a: Matrix, b: Matrix, *, cpu: bool) -> Matrix:
     (rows, inner, _), (*_, columns, lanes) = a.shape[-3:], _shape(a, b)
     if not cpu:
         return _fused(a, b) if inner <= _FUSED_ON_ACCELERATOR else _by_library(a, b)
-    # One left factor for many lanes, or for many vectors, makes one large product.
-    shared = a.shape == (rows, inner, 1) and (lanes > 1 if b.ndim == 3 else columns == lanes == 1)
-    if min(rows, inner, columns) >= _LARGE or shared and min(rows, inner) >= _LARGE_IF_SHARED:
+    large = min(rows, inner, columns) >= _LARGE
+    if a.shape == (rows, inner, 1):
+        # One left factor for many lanes, or for many vectors, makes one large product.
+        large |= b.ndim == 3 and lanes > 1 and min(rows, inner) >= _LARGE_FOR_LANES
+        large |= b.ndim > 3 and columns == lanes == 1 and min(rows, inner) >= _LARGE_FOR_VECTORS
+    if large:
         return _by_library(a, b)
     if inner <= _FUSED_ON_CPU:
         return _fused(a, b)

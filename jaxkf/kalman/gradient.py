@@ -59,6 +59,9 @@ def _outer(a: Matrix, b: Matrix, like: Matrix) -> Matrix:
     """a b' at each step if `like` varies in time, else its sum over the steps."""
     if like.ndim > 3:
         return mm(a, tr(b))
+    if lanes_of(a, b) > 1:
+        return mm(tr(jnp.moveaxis(a, 2, 0)), jnp.moveaxis(b, 2, 0)).sum(0)
+    # Alone, a series is best served by one long product.
     flat = lambda a: jnp.swapaxes(a, 1, 2).reshape(-1, a.shape[1], a.shape[3])  # noqa: E731
     return mm(tr(flat(a)), flat(b))
 

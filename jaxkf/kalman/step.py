@@ -72,7 +72,8 @@ def update(P: Covariance, H: Matrix, R: Covariance, observed: Matrix) -> Update:
 
 def _whiten_observed(C: Matrix, observed: Matrix) -> tuple[Matrix, Matrix]:
     V, pivots = whiten(jnp.where(observed * tr(observed) > 0, C, eye(C.shape[-2], C)))
-    return V * observed, pivots
+    # XLA stores a quotient, where it would work out a product again for every use.
+    return V / jnp.where(observed > 0, 1, jnp.inf), pivots
 
 
 def measure_roots(S: Matrix, H: Matrix, R_root: Matrix, observed: Matrix) -> Triangular:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core import quaternions
 from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.linalg import stacked_mm
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.motion.layout import Layout, Pose
 
@@ -33,7 +34,7 @@ def on_the_group(found: Gaussian) -> Gaussian:
     q = quaternions.normalized(found.mean)
     axes = jnp.eye(4, dtype=q.dtype)
     J = 2 * quaternions.multiply(axes, quaternions.inverse(q)[..., None, :])[..., :3]
-    return Gaussian(q, J.mT @ found.cov @ J)
+    return Gaussian(q, stacked_mm(J.mT, found.cov, J))
 
 
 def common_tangent(q: Float[Array, "S P 4"], weights: Float[Array, "S P"]) -> tuple[Array, Array]:

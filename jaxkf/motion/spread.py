@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import scipy
 from jaxtyping import Array, Float
 
+from jaxkf.core.linalg import stacked_mm
 from jaxkf.mixture.full import Factored, as_diagonal, variances_of
 from jaxkf.mixture.moments import normalize, outer
 from jaxkf.motion.blend import FLOOR
@@ -28,7 +29,7 @@ def in_world(
     """The covariance at each step: that of each frame, weighted by the frame's relevance."""
     carry = layout.carry(A)
     local = jnp.einsum("ks,kpab->spab", kernels(phase, len(spread), len(spread)), spread)
-    cov = (relevance[..., None, None] * (carry @ local @ carry.mT)).sum(1)
+    cov = jnp.einsum("sp,spab->sab", relevance, stacked_mm(carry, local, carry.mT))
     return (cov + cov.mT) / 2
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks, quaternions
 from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.linalg import stacked_mm
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.kalman.model import StateSpaceModel
@@ -56,9 +57,9 @@ def _observe(prior: Gaussian, value: Array, cov: Array, given: Array) -> tuple[G
     both = given[..., :, None] & given[..., None, :]
     total = jnp.where(both, prior.cov + cov, np.eye(value.shape[-1], dtype=value.dtype))
     W, pivots = Factored.of(total)
-    K = jnp.where(given[..., None, :], prior.cov, 0) @ W.mT @ W
+    K = stacked_mm(jnp.where(given[..., None, :], prior.cov, 0), W.mT, W)
     rest = np.eye(value.shape[-1], dtype=value.dtype) - K
-    after = rest @ prior.cov @ rest.mT + K @ cov @ K.mT
+    after = stacked_mm(rest, prior.cov, rest.mT) + stacked_mm(K, cov, K.mT)
     # An entry that is given exactly keeps no variance, not even from rounding.
     exact = given & (variances_of(cov) == 0)
     after = jnp.where(exact[..., :, None] | exact[..., None, :], 0, (after + after.mT) / 2)
