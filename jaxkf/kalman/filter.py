@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.gaussian import Gaussian
@@ -17,7 +16,7 @@ from jaxkf.kalman.gradient import Evidence, evidence
 from jaxkf.kalman.likelihood import status_of
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.problem import Method, Steps, as_series, choose, prepare
-from jaxkf.kalman.recurrences import scan, shift
+from jaxkf.kalman.recurrences import prefixes, scan, shift
 from jaxkf.kalman.start import Moments, in_last_column
 
 
@@ -112,7 +111,7 @@ def running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse
     if method == "sequential":
         known = scan(lambda known, e: (after := absorb(known, tr(e)), after), nothing, e)[1]
     else:
-        known = lax.associative_scan(absorb, absorb(nothing, tr(e)))
+        known = prefixes(absorb, absorb(nothing, tr(e)))
     after = diffuse.solve(known)
     return diffuse.Solution(*map(shift, after, diffuse.solve(nothing))), after
 

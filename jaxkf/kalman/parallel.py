@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
 from jaxkf.core.linalg import Matrix, eye, in_lapack_layout, join, mm, symmetric, tr
-from jaxkf.kalman.recurrences import lanes_of, widen
+from jaxkf.kalman.recurrences import lanes_of, prefixes, widen
 from jaxkf.kalman.step import Covariance, update
 
 
@@ -44,4 +43,4 @@ def filtered_covariances(
     HA = mm(H, A)
     seen = mm(step.V, HA)
     spans = _Span(A - mm(step.K, HA), step.P.cov, mm(tr(seen), seen))
-    return lax.associative_scan(_compose, widen(spans, lanes_of(spans))).C
+    return prefixes(_compose, widen(spans, lanes_of(spans))).C

@@ -1,4 +1,4 @@
-"""Loops over time: a scan that takes constant arrays too, and the two linear recurrences."""
+"""Loops over time: a scan that takes constant arrays too, a parallel one, and two recurrences."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,12 +10,16 @@ from jax import lax
 
 from jaxkf.core.linalg import Matrix, mm, tr
 from jaxkf.core.platform import on_cpu
+from jaxkf.core.transforms import select
 
 Carry = TypeVar("Carry")
 T = TypeVar("T")
 
 # On an accelerator, so that kernels fuse across steps and the counter needs fewer of its own.
 _UNROLLED_STEPS = 4
+# The steps that a parallel scan takes in turn. It then does at most half as much work again as
+# the leanest scan, and launches about as many kernels.
+_RUN = 16
 
 
 def lanes_of(*trees: Any) -> int:
@@ -42,6 +46,36 @@ def scan(
     )
 
 
+def prefixes(combine: Callable[[T, T], T], steps: T, reverse: bool = False) -> T:
+    """What `lax.associative_scan` gives, from a program whose size does not grow with the steps.
+
+    Short runs of steps are combined side by side, and then their totals by doubling. `combine`
+    must be finite on zeros, which stand in where there is nothing to combine.
+    """
+    each, count = jax.tree.map, len(jax.tree.leaves(steps)[0])
+    runs, order = -(-count // _RUN), -1 if reverse else 1
+
+    def cut(a: Matrix) -> Matrix:
+        a = jnp.pad(a[::order], [(0, -count % _RUN)] + [(0, 0)] * (a.ndim - 1))
+        return a.reshape(runs, _RUN, *a.shape[1:]).swapaxes(0, 1)
+
+    def led_by(totals: T, distance: Any, found: T) -> T:
+        """Each run's results, after the total of the run that lies `distance` before it."""
+        led = (jnp.arange(runs) >= distance)[:, None, None, None]
+        earlier = each(lambda a: jnp.where(led, a[jnp.arange(runs) - distance], 0), totals)
+        earlier = each(lambda a, like: jnp.broadcast_to(a, like.shape), earlier, found)
+        return select(led, combine(earlier, found), found)
+
+    steps = each(cut, steps)
+    first, rest = each(lambda a: a[0], steps), each(lambda a: a[1:], steps)
+    totals, found = lax.scan(lambda total, step: (combine(total, step), total), first, rest)
+    found = each(lambda a, last: jnp.concatenate([a, last[None]]), found, totals)
+    doublings = (runs - 1).bit_length()
+    totals = lax.fori_loop(0, doublings, lambda i, totals: led_by(totals, 1 << i, totals), totals)
+    found = led_by(totals, 1, found)
+    return each(lambda a: lax.collapse(a.swapaxes(0, 1), 0, 2)[:count][::order], found)
+
+
 def recur(
     F: Matrix, u: Matrix, x: Matrix, *, parallel: bool, reverse: bool = False, both: bool = False
 ) -> tuple[Matrix, Matrix]:
@@ -61,7 +95,7 @@ def recur(
         return mm(first[0], then[0]) if reverse else mm(then[0], first[0]), move(first[1], then)
 
     steps = (F, widen(u, lanes_of(F, u)))
-    after = move(x, lax.associative_scan(compose, steps, reverse=reverse))
+    after = move(x, prefixes(compose, steps, reverse))
     return after[0 if reverse else -1], shift(after, x, reverse)
 
 
