@@ -8,7 +8,14 @@ import numpy as np
 
 import jaxkf as kf
 from bench import framed, mixture
-from bench.kalman import LIKELIHOODS, dynamax_model, our_likelihood, problem, with_gradient
+from bench.kalman import (
+    LIKELIHOODS,
+    dynamax_model,
+    moments_case,
+    our_likelihood,
+    problem,
+    with_gradient,
+)
 from bench.timing import Case, accelerated, in_precision
 
 SHAPES = [(2, 1), (4, 2), (6, 3), (3, 5), (5, 1)]
@@ -78,6 +85,8 @@ def panel_case(gaps, T=2000):
 def panel(chosen):
     for gaps in 0.0, 0.05:
         yield panel_case(gaps)
+    for smooth in False, True:
+        yield moments_case(5, 100, smooth, steps=2000, diagonal=True)
 
 
 def long_series(dtype, T=1_000_000):

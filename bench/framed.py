@@ -5,7 +5,7 @@ import numpy as np
 
 import jaxkf as kf
 from bench import mixture, recorded
-from bench.timing import Case
+from bench.timing import Case, writing
 
 ITERATIONS = 50
 
@@ -130,6 +130,7 @@ def situations(chosen, count=10_000):
             count,
             peer_units=looped,
             comparable=lambda paths=paths: jax.tree.leaves(paths(frames))[0][:looped],
+            interfaces={"writing alone": (writing(paths, frames), count)},
         )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkf as kf
-from bench.timing import Case, in_precision
+from bench.timing import Case, in_precision, writing
 
 T = 10_000
 SHAPES = [(1, 1), (4, 2), (13, 1), (2, 1), (3, 5), (6, 3), (9, 4), (17, 3), (24, 6), (32, 8)]
@@ -171,10 +171,12 @@ def statsmodels_run(arrays, z, smooth):
     return run
 
 
-def moments_case(n, m, smooth):
+def moments_case(n, m, smooth, steps=T, diagonal=False):
     """Each library returns all that its call returns; the means and covariances are compared."""
-    arrays, z = problem(n, m)
-    model, function = our_model(*arrays), kf.kalman_smoother if smooth else kf.kalman_filter
+    (A, H, Q, R), z = problem(n, m, steps)
+    arrays = A, H, Q, jnp.diag(R.diagonal()) if diagonal else R
+    model = our_model(A, H, Q, kf.Diagonal(R.diagonal()) if diagonal else R)
+    function = kf.kalman_smoother if smooth else kf.kalman_filter
 
     def ours():
         found = function(model, z)
@@ -183,7 +185,8 @@ def moments_case(n, m, smooth):
     def dynamax():
         from dynamax.linear_gaussian_ssm import lgssm_filter, lgssm_smoother
 
-        run, given = jax.jit(lgssm_smoother if smooth else lgssm_filter), dynamax_model(*arrays)
+        run = jax.jit(lgssm_smoother if smooth else lgssm_filter)
+        given = dynamax_model(A, H, Q, R.diagonal() if diagonal else R)
         kind = "smoothed" if smooth else "filtered"
         return lambda: operator.attrgetter(f"{kind}_means", f"{kind}_covariances")(run(given, z))
 
@@ -203,7 +206,10 @@ def moments_case(n, m, smooth):
         "kalman_py": kalman_py,
         "statsmodels": lambda: statsmodels_run(arrays, z, smooth),
     }
-    return Case("smoother" if smooth else "filter", f"n={n} m={m}", ours, peers, 2, T)
+    work = ("smoother" if smooth else "filter") + ", diagonal R" * diagonal
+    shape = f"n={n} m={m}" + f" T={steps:,}" * (steps != T)
+    floor = {} if smooth else {"writing alone": (writing(function, model, z), steps)}
+    return Case(work, shape, ours, peers, 2, steps, interfaces=floor)
 
 
 def filters(chosen):
@@ -241,11 +247,12 @@ def online_cases(n, m, steps=1000):
     def bare(state, row):
         return kf.update(model, kf.predict(model, state), row)
 
+    empty = jax.jit(lambda state, row: jax.tree.map(lambda a: a + row[0].astype(a.dtype), state))
+    floor = {"an empty program": (functools.partial(loop, empty, kf.initial_state(model)), steps)}
     for name, step in {"jitted": jax.jit(bare), "bare": bare}.items():
         ours = functools.partial(loop, step, kf.initial_state(model))
-        yield Case(
-            f"online step, {name}", f"n={n} m={m}", ours, {"filterpy": filterpy}, units=steps
-        )
+        peers, work = {"filterpy": filterpy}, f"online step, {name}"
+        yield Case(work, f"n={n} m={m}", ours, peers, 2, steps, interfaces=floor)
 
 
 def online(chosen):

@@ -1,6 +1,7 @@
 """Check that contenders agree, then time them in turns."""
 
 import dataclasses
+import functools
 import importlib.util
 import time
 from collections.abc import Callable
@@ -26,7 +27,7 @@ class Case:
     comparable: Callable | None = None
     """Our answer on the peers' input, where ours is timed on a harder one."""
     interfaces: dict[str, Callable] = dataclasses.field(default_factory=dict)
-    """Other ways to call ours, each with the members that one call holds."""
+    """Other ways to call ours, or a floor under it, each with the units that one call holds."""
 
 
 def accelerated():
@@ -42,6 +43,17 @@ def in_precision(function, given):
             return function(*given)
 
     return call
+
+
+def writing(function, *given):
+    """A program that only fills arrays like the function's results, as fast as memory allows."""
+    shapes = jax.eval_shape(function, *given)
+
+    def fill(number):
+        leaves = enumerate(jax.tree.leaves(shapes))
+        return [jax.numpy.full(a.shape, number + i, a.dtype) for i, a in leaves]
+
+    return functools.partial(jax.jit(fill), 1)
 
 
 def installed(name):

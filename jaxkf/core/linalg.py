@@ -143,10 +143,10 @@ class Triangular(NamedTuple):
     """The row operations: row i is the combination of pivot rows that was taken from row i."""
 
     def whitening(self) -> tuple[Matrix, Matrix]:
-        """The inverse of the pivot rows' part of L, and L's diagonal as a column."""
+        """The inverse of the pivot rows' part of L (zero where L is), and L's diagonal as a column."""
         count = self.L.shape[-2]
         lengths = diagonal(self.L[..., :count, :, :])
-        return self.steps[..., :count, :, :] / jnp.where(lengths > 0, lengths, 1), lengths
+        return self.steps[..., :count, :, :] / jnp.where(lengths > 0, lengths, jnp.inf), lengths
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), static_argnames="unroll")

@@ -19,8 +19,10 @@ from jaxkf.core.platform import on_cpu
 
 Matrix = Float[Array, "... rows columns lanes"]
 
-# The longest sum that fuses with its terms, on a CPU and on an accelerator.
-_FUSED_ON_CPU, _FUSED_ON_ACCELERATOR = 32, 16
+# On an accelerator, a product with a side this short fuses with its neighbours and saves a launch.
+_SMALL_ON_ACCELERATOR = 16
+# The longest sum that XLA:CPU keeps in one piece.
+_FUSED_ON_CPU = 32
 # From these numbers of rows, a CPU's library is the faster.
 _LARGE, _LARGE_FOR_LANES, _LARGE_FOR_VECTORS = 28, 20, 12
 
@@ -40,8 +42,12 @@ def tr(a: Matrix) -> Matrix:
     return lax.transpose(a, (*range(a.ndim - 3), a.ndim - 2, a.ndim - 3, a.ndim - 1))
 
 
+def _terms(a: Matrix, b: Matrix) -> Array:
+    return a[..., :, :, None, :] * b[..., None, :, :, :]
+
+
 def _fused(a: Matrix, b: Matrix) -> Matrix:
-    terms = a[..., :, :, None, :] * b[..., None, :, :, :]
+    terms = _terms(a, b)
     # XLA:CPU would write out the terms of a large plain sum, and hand them to its library.
     add = lambda total, term: total - (-term)  # noqa: E731
     return lax.reduce(terms, np.zeros((), terms.dtype), add, (terms.ndim - 3,))
@@ -72,7 +78,8 @@ def _by_library(a: Matrix, b: Matrix) -> Matrix:
 def _compute(a: Matrix, b: Matrix, *, cpu: bool) -> Matrix:
     (rows, inner, _), (*_, columns, lanes) = a.shape[-3:], _shape(a, b)
     if not cpu:
-        return _fused(a, b) if inner <= _FUSED_ON_ACCELERATOR else _by_library(a, b)
+        small = min(rows, inner, columns) <= _SMALL_ON_ACCELERATOR
+        return _terms(a, b).sum(-3) if small else _by_library(a, b)
     large = min(rows, inner, columns) >= _LARGE
     if a.shape == (rows, inner, 1):
         # One left factor for many lanes, or for many vectors, makes one large product.

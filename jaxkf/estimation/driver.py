@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from jaxkf.core.platform import is_spread, on_cpu
+from jaxkf.core.platform import is_spread, on_cpu, tuned_for
 from jaxkf.core.precision import transformed
 from jaxkf.core.progress import Progress
 from jaxkf.estimation.search import Search
@@ -51,7 +51,8 @@ def side_by_side(states: int, count: int) -> int:
 
 def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Search:
     leaves, structure = jax.tree.flatten(state)
-    leaves, x64 = [np.array(leaf) for leaf in leaves], jax.enable_x64.value
+    leaves = [np.array(leaf) for leaf in leaves]
+    x64, platform = jax.enable_x64.value, "cpu" if on_cpu() else "gpu"
     waiting, taken = ~np.asarray(state.done), np.zeros(len(task.data.z), int)
 
     def stretch(chosen: np.ndarray) -> None:
@@ -59,8 +60,8 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
             np.resize(chosen, width),
             min(settings.turns, _TURNS + taken[chosen].min() // 4),
         )
-        # A `with jax.enable_x64()` of the caller's does not reach other threads.
-        with jax.enable_x64(x64):
+        # The caller's `with` blocks do not reach other threads.
+        with jax.enable_x64(x64), tuned_for(platform):
             part = dataclasses.replace(task, data=jax.tree.map(lambda a: a[rows], task.data))
             states = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
             moved = jax.device_get(advance(part, states, _for(settings, turns)))

@@ -70,10 +70,10 @@ class FitResult(Record):
     converged: Bool[Array, "*B"]
     iterations: Int[Array, "*B"]
     status: Status
-    _values: Any = eqx.field(repr=False)
-    _task: Task = eqx.field(repr=False)
-    _origin: Origin | Assessed = eqx.field(repr=False)
-    _labels: Labels = eqx.field(static=True, repr=False)
+    _values: Any
+    _task: Task
+    _origin: Origin | Assessed
+    _labels: Labels = eqx.field(static=True)
 
     def _shown(self) -> dict[str, Any]:
         return {"params": self.params} | {k: v for k, v in super()._shown().items() if k != "model"}

@@ -1,17 +1,18 @@
 """The Kalman filter over a whole series."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.linalg import Matrix, mm, symmetric, tr
+from jaxkf.core.linalg import Matrix, mm, square_root, symmetric, tr
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, nan_unless, raise_failure
-from jaxkf.kalman import diffuse
+from jaxkf.kalman import diffuse, wide
 from jaxkf.kalman.batches import over_series
-from jaxkf.kalman.forward import Gains, Means, cut, forward
+from jaxkf.kalman.forward import Gains, cut, forward
 from jaxkf.kalman.gradient import Evidence, evidence
 from jaxkf.kalman.likelihood import status_of
 from jaxkf.kalman.model import StateSpaceModel
@@ -62,30 +63,46 @@ def kalman_filter(
 
 
 class Passed(NamedTuple):
-    """A forward pass, given the unknown starting values."""
+    """A forward pass. Its moments are given the unknown starting values δ."""
 
     evidence: Evidence
     solution: diffuse.Solution
-    means: Means
-    predicted: Matrix
-    filtered: Matrix
+    running: tuple[diffuse.Solution, diffuse.Solution] | None
+    """What is known of δ before each measurement and after it, if any state is diffuse."""
+    predicted: tuple[Matrix, Matrix]
+    filtered: tuple[Matrix, Matrix]
     C: Matrix
     K: Matrix
-    V: Matrix
 
 
 @over_series
-def run(steps: Steps, start: Moments, *, method: str, fast: bool) -> Passed:
-    """Filter, keeping every moment."""
+def run(steps: Steps, start: Moments, *, method: str, diagonal: bool, fast: bool) -> Passed:
+    """Filter, keeping every moment. `diagonal` says that R is."""
+    plain = functools.partial(_forward, start=start, method=method, fast=fast)
+    if not (fast and diagonal and wide.pays(steps)):
+        return plain(steps)
+    few = wide.collapse(steps, start)
+    found = plain(few.steps)
+    # By a root, C is symmetric without a second pass over it.
+    HS = mm(steps.H, square_root(found.predicted[1]))
+    found = found._replace(C=mm(HS, tr(HS)) + steps.R.cov, K=mm(found.K, few.mixing))
+    return wide.if_sound(steps, few, found, lambda: plain(steps))
 
+
+def _forward(steps: Steps, start: Moments, method: str, fast: bool) -> Passed:
     def of_gains(table: Gains) -> Any:
         covariances = map(symmetric, (table.predicted.cov, table.filtered, table.C))
         return table.health, *covariances, *table.factors[:2]
 
     cut_steps, T = cut(steps, method, fast), len(steps.y)
     passed = forward(cut_steps, start, method, of_gains, lambda found: found, merged=T)
-    (health, *tables), found = passed.outputs
-    return Passed(*evidence(health, found.e, steps.observed), found, *tables)
+    (health, predicted, filtered, C, K, V), (x_predicted, x, e) = passed.outputs
+    running = None
+    if x.shape[-2] > 1:
+        running = _, after = _running_solutions(e, method)
+        K -= mm(diffuse.spread(diffuse.mixed(x, after), diffuse.mixed(e, after)), V)
+    summary = evidence(health, e, steps.observed)
+    return Passed(*summary, running, (x_predicted, predicted), (x, filtered), C, K)
 
 
 def measured(
@@ -104,8 +121,7 @@ def measured(
     )
 
 
-def running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse.Solution]:
-    """What is known of δ before each measurement, and after it."""
+def _running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse.Solution]:
     nothing = jnp.zeros((e.shape[-2], e.shape[-2] - 1, 1), e.dtype)
     absorb = lambda known, more: diffuse.absorb(known, more)[0]  # noqa: E731
     if method == "sequential":
@@ -118,17 +134,17 @@ def running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse
 
 @compiled
 def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: float) -> FilterResult:
-    problem, chosen = prepare(model, z), choose(method, len(z))
-    passed = run(problem.steps, problem.start, method=chosen)
-    (x_predicted, x, e), K = passed.means, passed.K
-    before = after = passed.solution
-    if problem.scale is not None:
-        before, after = running_solutions(e, chosen)
-        K -= mm(diffuse.spread(diffuse.mixed(x, after), diffuse.mixed(e, after)), passed.V)
+    problem = prepare(model, z)
+    passed = run(
+        problem.steps, problem.start, method=choose(method, len(z)), diagonal=problem.diagonal
+    )
+    before, after = passed.running or (passed.solution, passed.solution)
     sizes = problem.scale, problem.units
-    filtered = diffuse.marginal(x, passed.filtered, after, *sizes)
-    predicted = diffuse.marginal(x_predicted, passed.predicted, before, *sizes)
-    miss = measured(problem.steps.H, x_predicted, -problem.steps.y, passed.C, before, *sizes)
+    filtered = diffuse.marginal(*passed.filtered, after, *sizes)
+    predicted = diffuse.marginal(*passed.predicted, before, *sizes)
+    miss = measured(
+        problem.steps.H, passed.predicted[0], -problem.steps.y, passed.C, before, *sizes
+    )
     innovation = jnp.where(problem.steps.observed[..., 0, 0] > 0, -miss.mean, jnp.nan)
     status = status_of(problem, passed.evidence, resolution)
     result = FilterResult(
@@ -136,7 +152,7 @@ def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: flo
         filtered.cov,
         predicted,
         Gaussian(innovation, miss.cov),
-        K[..., 0],
+        passed.K[..., 0],
         passed.evidence.log_likelihood.reshape(()),
         status,
     )

@@ -62,9 +62,11 @@ def forecast_from(
     problem = prepare(
         model, jnp.pad(z.reshape(T, m), ((0, steps), (0, 0)), constant_values=jnp.nan)
     )
-    passed = run(problem.steps, problem.start, method=choose(method, T + steps))
+    passed = run(
+        problem.steps, problem.start, method=choose(method, T + steps), diagonal=problem.diagonal
+    )
     status = status_of(problem, passed.evidence, resolution)
-    future = problem.measurement, passed.means.predicted, passed.predicted, passed.C
+    future = problem.measurement, *passed.predicted, passed.C
     first = T if end is None else end.astype(int)
     ahead = lambda a: lax.dynamic_slice_in_dim(a, first, steps) if varies(a) else a  # noqa: E731
     (H, offset, _), x, P, C = jax.tree.map(ahead, future)

@@ -82,10 +82,13 @@ def value_and_gradient(
 
     `diagonal` says that R is, so that only the diagonal of its gradient matters.
     """
-    plain = functools.partial(_within_memory, method=method, fast=fast)
-    if fast and diagonal and wide.pays(steps):
-        return wide.collapsed(plain, steps, start, wanted)
-    return plain(steps, start, wanted)
+    plain = functools.partial(_within_memory, start=start, method=method, fast=fast)
+    if not (fast and diagonal and wide.pays(steps)):
+        return plain(steps, wanted=wanted)
+    few = wide.collapse(steps, start)
+    return wide.if_sound(
+        steps, few, few.gradient(plain, wanted), lambda: plain(steps, wanted=wanted)
+    )
 
 
 def _within_memory(

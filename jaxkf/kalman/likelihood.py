@@ -12,7 +12,7 @@ from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.kalman.gradient import Evidence, differentiable, value_and_gradient
 from jaxkf.kalman.health import diagnose
-from jaxkf.kalman.model import Diagonal, StateSpaceModel
+from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.problem import Method, Problem, Steps, as_series, choose, prepare
 from jaxkf.kalman.start import Moments
 
@@ -45,8 +45,7 @@ def evaluate(
 ) -> tuple[Float[Array, ""], Status]:
     """The log-likelihood and its status, for arrays that are already in one dtype."""
     problem = prepare(model, z)
-    diagonal = isinstance(model.R, Diagonal) and model.U is None
-    found = _evidence(problem.steps, problem.start, choose(method, len(z)), diagonal)
+    found = _evidence(problem.steps, problem.start, choose(method, len(z)), problem.diagonal)
     status = status_of(problem, found, resolution)
     return nan_unless(status.ok, found.log_likelihood.reshape(())), status
 

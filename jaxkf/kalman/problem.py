@@ -12,7 +12,7 @@ from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.core.tables import Labels, spacing
-from jaxkf.kalman.model import StateSpaceModel, check_steps, full_shape, prior_of
+from jaxkf.kalman.model import Diagonal, StateSpaceModel, check_steps, full_shape, prior_of
 from jaxkf.kalman.start import (
     Moments,
     advance,
@@ -55,6 +55,8 @@ class Problem(NamedTuple):
     units: Matrix | None
     """The same, for the diffuse states alone."""
     status: Status
+    diagonal: bool
+    """Whether the measurements' noises are declared independent."""
 
 
 def as_measurements(z: Any) -> tuple[Any, float]:
@@ -133,4 +135,5 @@ def prepare(model: StateSpaceModel, z: Array, roots: bool = False) -> Problem:
     H, d, R = measurement
     steps = Steps(A, c, Q, H, R, observed * (z - d), observed)
     status = first_failure(transition_status, measurement_status, prior_status, z_status)
-    return Problem(steps, start, measurement, z, scale, units, status)
+    diagonal = isinstance(model.R, Diagonal) and model.U is None
+    return Problem(steps, start, measurement, z, scale, units, status, diagonal)

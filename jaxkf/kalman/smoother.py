@@ -1,5 +1,6 @@
 """Each state given the whole series."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxkf.core.linalg import Matrix, diagonal, mm, symmetric, tr
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.status import Status, nan_unless, raise_failure
 from jaxkf.core.transforms import repair
-from jaxkf.kalman import blocks, diffuse
+from jaxkf.kalman import blocks, diffuse, wide
 from jaxkf.kalman.backward import backward, curvatures, scores
 from jaxkf.kalman.batches import over_series
 from jaxkf.kalman.filter import States
@@ -65,7 +66,18 @@ class _Smoothed(NamedTuple):
 
 
 @over_series
-def _both_passes(steps: Steps, start: Moments, *, method: str, fast: bool) -> _Smoothed:
+def _run(steps: Steps, start: Moments, *, method: str, diagonal: bool, fast: bool) -> _Smoothed:
+    plain = functools.partial(_both_passes, start=start, method=method, fast=fast)
+    if not (fast and diagonal and wide.pays(steps)):
+        return plain(steps)
+    few = wide.collapse(steps, start)
+    found = plain(few.steps)
+    # Only a repair reads e, and it needs that of the many measurements.
+    found = found._replace(e=jnp.zeros((*steps.y.shape[:2], *found.e.shape[2:]), found.e.dtype))
+    return wide.if_sound(steps, few, found, lambda: plain(steps), found.cancelled.any())
+
+
+def _both_passes(steps: Steps, start: Moments, method: str, fast: bool) -> _Smoothed:
     cut_steps, T = cut(steps, method, fast), len(steps.y)
 
     def of_gains(table: Gains) -> Any:
@@ -107,7 +119,9 @@ def smooth(
 ) -> SmootherResult:
     """The smoother, for arrays that are already in one dtype."""
     problem = prepare(model, z)
-    found = _both_passes(problem.steps, problem.start, method=choose(method, len(z)))
+    found = _run(
+        problem.steps, problem.start, method=choose(method, len(z)), diagonal=problem.diagonal
+    )
 
     def by_roots(model: StateSpaceModel, z: Array, filtered: Matrix, e: Matrix) -> Any:
         rooted = prepare(model, z, roots=True)

@@ -13,7 +13,6 @@ from jax import lax
 from jaxkf.core.linalg import (
     Matrix,
     Triangular,
-    diagonal,
     eye,
     join,
     mm,
@@ -88,12 +87,10 @@ def measure_roots(S: Matrix, H: Matrix, R_root: Matrix, observed: Matrix) -> Tri
 def _root_update(P: Covariance, H: Matrix, R: Covariance, observed: Matrix, fast: bool) -> Update:
     m = H.shape[-3]
     assert P.root is not None and R.root is not None
-    L, rest, steps = measure_roots(*lax.stop_gradient((P.root, H, R.root, observed)))
-    deviations = diagonal(L[..., :m, :, :])
-    V = steps[..., :m, :, :] / jnp.where(deviations > 0, deviations, jnp.inf)
-    S = rest[..., m:, :, :]
+    found = measure_roots(*lax.stop_gradient((P.root, H, R.root, observed)))
+    (V, deviations), S = found.whitening(), found.rest[..., m:, :, :]
     pivots = jnp.where(observed > 0, deviations**2, 1)
-    exact = Update(Covariance(mm(S, tr(S)), S), mm(L[..., m:, :, :], V), V, pivots)
+    exact = Update(Covariance(mm(S, tr(S)), S), mm(found.L[..., m:, :, :], V), V, pivots)
     return exact if fast else _attach_derivatives(exact, P.cov, H, R.cov)
 
 

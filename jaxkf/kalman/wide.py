@@ -6,19 +6,23 @@ basis can be held fixed for the gradient, though not for higher derivatives.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.linalg import Matrix, diagonal, eye, in_lapack_layout, join, mm, tr
-from jaxkf.kalman.health import Health, log_determinant, swamped
+from jaxkf.core.transforms import only_if
+from jaxkf.kalman.health import log_determinant, swamped
 from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import lanes_of, widen
 from jaxkf.kalman.start import Moments
 from jaxkf.kalman.step import Covariance
+
+T = TypeVar("T", bound=tuple[Any, ...])
 
 # A noise this far below its measurements is nearly exact, and is left to the plain filter.
 _NEARLY_EXACT = 1e-4
@@ -30,36 +34,60 @@ def pays(steps: Steps) -> bool:
     return m >= max(3 * n, 20) and lanes_of(steps.observed) == lanes_of(steps.y)
 
 
-def collapsed(
-    plain: Callable[..., Any], steps: Steps, start: Moments, wanted: frozenset[str]
-) -> Any:
-    """What `plain(steps, start, wanted)` gives, the evidence and its gradient, for a diagonal R."""
-    (T, m, _, _), k, lanes = steps.y.shape, steps.H.shape[-2] + 1, lanes_of(steps, start)
-    H, r, y = widen((steps.H, diagonal(steps.R.cov), steps.y), lanes)
+class Collapsed(NamedTuple):
+    """The steps, with n + 1 measurements that say as much of the states."""
 
-    def collapse(H: Matrix, r: Matrix, y: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    steps: Steps
+    mixing: Matrix
+    """Gives the few measurements from the many."""
+    constant: Matrix
+    """What the log-likelihood of the many adds to that of the few."""
+    pull_back: Callable[..., Any]
+    """From gradients for the few H and y and for the constant, to those for H, R and y."""
+
+    def gradient(self, plain: Callable[..., Any], wanted: frozenset[str]) -> Any:
+        """The evidence of the few, and the gradient of the many, from `plain(steps, wanted=)`."""
+        measured = wanted & {"H", "R", "y"}
+        needed = wanted - measured | ({"H", "y"} if measured else set())
+        found, gradient = plain(self.steps, wanted=needed)
+        if measured:
+            dH, dr, dy = self.pull_back(
+                (gradient["H"], gradient["y"], jnp.ones_like(self.constant))
+            )
+            gradient |= {"H": dH, "R": dr * eye(dr.shape[-3], dr), "y": dy}
+        return found, {name: gradient[name] for name in wanted}
+
+
+def collapse(steps: Steps, start: Moments) -> Collapsed:
+    """Collapse steps whose R is diagonal."""
+    T, k = len(steps.y), steps.H.shape[-2] + 1
+
+    def project(H: Matrix, r: Matrix, y: Matrix) -> tuple[tuple[Matrix, ...], Matrix]:
         r = jnp.where(steps.observed * r > 0, r, 1)
-        white = join([H, y]) * (steps.observed * lax.rsqrt(r))
-        basis = in_lapack_layout(lambda a: jnp.linalg.qr(a)[0], lax.stop_gradient(white))
-        few, rest = mm(tr(basis), white), T * k * LOG_2PI - log_determinant(r, steps.observed)
-        return few[..., :-1, :], few[..., -1:, :], 0.5 * rest
+        weights = tr(steps.observed * lax.rsqrt(r))
+        # Measurements on the last axis, where LAPACK wants them.
+        white = join([tr(H), tr(y)], -3) * weights
+        basis = in_lapack_layout(lambda a: jnp.linalg.qr(a.mT)[0].mT, lax.stop_gradient(white))
+        few, rest = mm(basis, tr(white)), T * k * LOG_2PI - log_determinant(r, steps.observed)
+        return (few[..., :-1, :], few[..., -1:, :], 0.5 * rest), basis * weights
 
-    (H_few, y_few, constant), pull_back = jax.vjp(collapse, H, r, y)
+    many = widen((steps.H, diagonal(steps.R.cov), steps.y), lanes_of(steps, start))
+    (H, y, constant), pull_back, mixing = jax.vjp(project, *many, has_aux=True)
     noise = Covariance(eye(k, y), None if steps.R.root is None else eye(k, y))
-    few = steps._replace(H=H_few, y=y_few, R=noise, observed=jnp.ones((T, k, 1, 1), y.dtype))
-    measured = wanted & {"H", "R", "y"}
-    found, gradient = plain(few, start, wanted - measured | ({"H", "y"} if measured else set()))
-    if measured:
-        dH, dr, dy = pull_back((gradient["H"], gradient["y"], jnp.ones_like(constant)))
-        gradient |= {"H": dH, "R": dr * eye(m, y), "y": dy}
+    few = steps._replace(H=H, y=y, R=noise, observed=jnp.ones((T, k, 1, 1), y.dtype))
+    return Collapsed(few, mixing, constant, pull_back)
 
+
+def if_sound(
+    steps: Steps, few: Collapsed, answer: T, plain: Callable[[], T], doubt: Any = False
+) -> T:
+    """The answer, with its evidence (which comes first) made that of the many; or else `plain`."""
+    found, r = answer[0], diagonal(steps.R.cov)
     # Each noise's variance is a lower bound on its innovation's.
-    pivots, value = jnp.where(steps.observed > 0, r, 1), found.log_likelihood + constant
-    health = Health(pivots, found.health.floor, found.health.wrong)
-    found = found._replace(log_likelihood=value, health=health, e=jnp.zeros_like(y))
-    unsafe = swamped(health, H, steps.observed) | (pivots < (_NEARLY_EXACT * y) ** 2)
-    sound = ~unsafe.any() & jnp.isfinite(value).all() & ~health.wrong.any()
-    answer = found, {name: gradient[name] for name in wanted}
-    return lax.cond(
-        sound, lambda: widen(answer, lanes), lambda: widen(plain(steps, start, wanted), lanes)
-    )
+    pivots = jnp.where(steps.observed > 0, r, 1)
+    health, value = found.health._replace(pivots=pivots), found.log_likelihood + few.constant
+    unsafe = swamped(health, steps.H, steps.observed) | (pivots < (_NEARLY_EXACT * steps.y) ** 2)
+    doubt |= unsafe.any() | ~jnp.isfinite(value).all() | health.wrong.any()
+    found = found._replace(log_likelihood=value, health=health, e=jnp.zeros_like(steps.y))
+    answer = widen(eqx.tree_at(lambda answer: answer[0], answer, found), lanes_of(answer, steps))
+    return only_if(doubt, lambda _: widen(plain(), lanes_of(answer)), answer)

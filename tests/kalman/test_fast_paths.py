@@ -115,12 +115,31 @@ def test_a_large_batch_with_the_same_gaps_or_its_own():
             close(jax.tree.map(lambda a, i=i: a[i], together(model, z)), alone(model, z[i]))
 
 
-def test_a_wide_panel_matches_the_plain_recursion():
-    """One state is never measured, some steps have one entry or none, and then a noise is exact."""
+def panel():
+    """One state is never measured, and some steps have one entry or none."""
     rng = np.random.default_rng(0)
     H, z = rng.normal(size=(24, 3)) * [1, 1, 0], rng.normal(size=(9, 24))
     z[rng.random(z.shape) < 0.2], z[2], z[5, 1:] = np.nan, np.nan, np.nan
-    A, r = 0.5 * rng.normal(size=(3, 3)), rng.uniform(0.5, 2, 24)
+    return 0.5 * rng.normal(size=(3, 3)), H, rng.uniform(0.5, 2, 24), z
+
+
+@pytest.mark.parametrize("function", [kf.kalman_filter, kf.kalman_smoother])
+def test_the_moments_of_a_wide_panel_match_the_plain_recursion(function):
+    A, H, r, z = panel()
+    z[0, 1:] = np.nan
+
+    def moments(R):
+        return function(kf.StateSpaceModel(A=A, H=H, Q=np.eye(3), R=R, P0="diffuse"), z)
+
+    assert "geqrf" in jax.jit(moments).lower(kf.Diagonal(r)).as_text()
+    for noise in r, r * (np.arange(24) != 7):
+        ours, theirs = moments(kf.Diagonal(noise)), moments(np.diag(noise))
+        for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-9)
+
+
+def test_the_gradient_of_a_wide_panel_matches_the_plain_recursion():
+    A, H, r, z = panel()
 
     def likelihood(declare):
         def value(A, H, r, z):

@@ -1,0 +1,61 @@
+"""The product and the parallel scan, against NumPy and JAX's own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxkf as kf
+from jaxkf.core.linalg import mm
+from jaxkf.kalman.recurrences import prefixes
+
+SHAPES = [
+    ((3, 4, 1), (4, 2, 1)),
+    ((5, 3, 4, 1), (4, 2, 6)),
+    ((2, 1, 3, 4, 6), (5, 4, 1, 1)),
+    ((21, 20, 1), (20, 3, 2)),
+    ((13, 12, 1), (2, 12, 1, 1)),
+    ((2, 37, 3), (2, 37, 3, 3)),
+    ((2, 37, 1), (2, 37, 3, 1)),
+]
+
+
+def plain(a, b):
+    return jnp.einsum("...ijl,...jkl->...ikl", a, b)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_each_way_to_multiply_has_the_value_and_derivatives_of_einsum(platform):
+    rng = np.random.default_rng(0)
+    pairs = [[rng.normal(size=shape) for shape in shapes] for shapes in SHAPES]
+
+    def everything(product, a, b):
+        gradient = jax.grad(lambda a, b: (product(a, b) ** 2).sum(), (0, 1))
+        many = jax.vmap(product, (-1, None))(jnp.stack([a, 2 * a], -1), b)
+        return product(a, b), jax.jvp(gradient, (a, b), (a, -b)), many
+
+    with kf.tuned_for(platform):
+        ours, theirs = (
+            jax.jit(lambda pairs, f=f: [everything(f, *pair) for pair in pairs])(pairs)
+            for f in (mm, plain)
+        )
+    for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("steps, reverse", [(1, False), (16, True), (83, False), (273, True)])
+def test_prefixes_match_the_associative_scan(steps, reverse):
+    turns = np.linalg.qr(np.random.default_rng(steps).normal(size=(steps, 3, 3)))[0][..., None]
+    ours, theirs = (
+        jax.jit(lambda turns, scan=scan: scan(plain, turns, reverse))(turns)
+        for scan in (prefixes, lax.associative_scan)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_the_parallel_program_does_not_grow_with_the_series():
+    model = kf.StateSpaceModel(A=np.eye(2), H=np.ones((1, 2)), Q=np.eye(2), R=1.0, P0=np.eye(2))
+    run = jax.jit(lambda z: kf.log_likelihood(model, z, method="parallel"))
+    short, long = (run.lower(np.zeros(T)).as_text().count("\n") for T in (1000, 1_000_000))
+    assert long < 1.1 * short
