@@ -106,16 +106,24 @@ def cuthbert_likelihood(arrays, z):
     return filter(peer, z, peer.init_prepare()).log_normalizing_constant[-1]
 
 
-def odd_case(n, m, dtype, steps=2001):
-    given = jax.tree.map(lambda a: a.astype(dtype), problem(n, m, steps))
-    likelihoods = LIKELIHOODS | {"cuthbert": cuthbert_likelihood}
+def odd_case(n, m, dtype, gaps=0.0, steps=2001):
+    given, holed = jax.tree.map(
+        lambda a: a.astype(dtype), (problem(n, m, steps), problem(n, m, steps, gaps))
+    )
+    likelihoods = LIKELIHOODS | ({} if gaps else {"cuthbert": cuthbert_likelihood})
     peers = {
         name: lambda f=f: in_precision(with_gradient(f), given) for name, f in likelihoods.items()
     }
-    work, ours = f"likelihood and gradient, {np.dtype(dtype)}", with_gradient(our_likelihood)
-    tolerance = 1e-6 if dtype is float else 1e-2
+    ours = with_gradient(our_likelihood)
     return Case(
-        work, f"n={n} m={m} T={steps:,}", in_precision(ours, given), peers, 2, steps, tolerance
+        f"likelihood and gradient, {np.dtype(dtype)}" + ", gaps" * (gaps > 0),
+        f"n={n} m={m} T={steps:,}",
+        in_precision(ours, holed),
+        peers,
+        2,
+        steps,
+        1e-6 if dtype is float else 1e-2,
+        comparable=in_precision(ours, given),
     )
 
 
@@ -123,6 +131,8 @@ def odd(chosen):
     """Both precisions, with more measurements than states too."""
     for n, m in [(11, 2), (7, 9), (3, 2)][chosen]:
         yield from (odd_case(n, m, dtype) for dtype in (float, np.float32))
+    for n, m in [(13, 1), (5, 2), (27, 6)][chosen]:
+        yield odd_case(n, m, np.float32, gaps=0.05)
 
 
 def gaps(chosen):

@@ -41,14 +41,20 @@ def symmetric(a: Matrix) -> Matrix:
     return a if a.shape[-2] == 1 else 0.5 * (a + tr(a))
 
 
+def _pick(a: Matrix, i: int | Array, axis: int) -> Matrix:
+    if isinstance(i, int):
+        return lax.index_in_dim(a, i, axis)
+    return lax.dynamic_index_in_dim(a, i, axis, allow_negative_indices=False)
+
+
 def row(a: Matrix, i: int | Array) -> Matrix:
     """Row `i`, as a matrix."""
-    return lax.dynamic_index_in_dim(a, i, -3) if isinstance(i, Array) else a[..., i : i + 1, :, :]
+    return _pick(a, i, -3)
 
 
 def column(a: Matrix, j: int | Array) -> Matrix:
     """Column `j`, as a matrix."""
-    return lax.dynamic_index_in_dim(a, j, -2) if isinstance(j, Array) else a[..., j : j + 1, :]
+    return _pick(a, j, -2)
 
 
 def eye(n: int, like: Array) -> Matrix:
@@ -143,7 +149,7 @@ class Triangular(NamedTuple):
     """The row operations: row i is the combination of pivot rows that was taken from row i."""
 
     def whitening(self) -> tuple[Matrix, Matrix]:
-        """The inverse of the pivot rows' part of L (zero where L is), and L's diagonal as a column."""
+        """The inverse of the pivot rows' part of L, less empty pivots, and L's diagonal."""
         count = self.L.shape[-2]
         lengths = diagonal(self.L[..., :count, :, :])
         return self.steps[..., :count, :, :] / jnp.where(lengths > 0, lengths, jnp.inf), lengths
@@ -180,6 +186,15 @@ def triangularize(
     start = Triangular(jnp.zeros_like(identity), rows, identity)
     few = _UNROLLED_GRAM_SCHMIDT * unroll if on_cpu() else _UNROLLED_FACTOR
     return _sweep(eliminate, start, count, few)
+
+
+def compress(rows: Matrix) -> Matrix:
+    """L, square and lower triangular, with L L' = rows rows'. It has no derivative."""
+    rows, n = lax.stop_gradient(rows), rows.shape[-3]
+    if n <= _LAPACK_FACTOR or rows.ndim > 3 or rows.shape[-1] > 1 or not on_cpu():
+        return triangularize(rows, n).L
+    L = jnp.linalg.qr(rows[..., 0].T, "r").T
+    return (L * jnp.where(L.diagonal() < 0, -1, 1))[..., None]
 
 
 @jax.jit

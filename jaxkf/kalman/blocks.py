@@ -123,7 +123,7 @@ def sweep(
             reuse = state[2] & repeat
             state = only_if(~reuse, compute, state)
         mean, output = means(mean, block, state[1])
-        return (state, mean, jax.tree.map(lambda *a: write(*a, index), outputs, output)), reuse
+        return (state, mean, jax.tree.map(lambda a, b: write(a, b, index), outputs, output)), reuse
 
     table = jax.tree.map(jnp.zeros_like, covariances.eval_shape(spread, first)[1])
     outputs = jax.tree.map(room, means.eval_shape(mean, first, table)[1])

@@ -1,7 +1,10 @@
 """The exact discrete form of a continuous-time model."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -9,15 +12,19 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks
 from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.linalg import Matrix, diagonal, eye, mm, symmetric, tr
+from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
-from jaxkf.core.transforms import any_member
+from jaxkf.core.transforms import any_member, map_chunks, select
 from jaxkf.kalman.model import Diagonal, full_shape
 from jaxkf.kalman.system import checked, checked_covariance
 
 # With |F h| at most 1/4, this many terms of both series reach the rounding of float64.
 _SHORT, _TERMS = 0.25, 14
 _DOUBLINGS = 48
+_ROUND, _CACHED = 6, 2**12
+
+_Doubled = tuple[Matrix, Matrix, Matrix]
 
 
 def discretize(
@@ -56,8 +63,14 @@ def _discretize(F: Array, L: Array | None, q: Any, dt: Array) -> tuple[tuple[Arr
     L, L_status = (eye(n, F), first_failure()) if L is None else checked(L, "L")
     (q, _), q_status = checked_covariance(q, "q", False)
     dt, dt_status = checks.finite(dt, "dt", rows=True)
-    A, Q = _integrate(F, mm(L, q, tr(L)), jnp.where(dt < 0, 0, dt).ravel())
-    A, Q = (jnp.moveaxis(a, -1, 0).reshape(*dt.shape, n, n) for a in (A, symmetric(Q)))
+    C, lengths = mm(L, q, tr(L)), jnp.where(dt < 0, 0, dt).ravel()
+
+    def some(lengths: Array) -> list[Array]:
+        A, Q = _integrate(F, C, lengths)
+        return [jnp.moveaxis(a, -1, 0) for a in (A, symmetric(Q))]
+
+    found = map_chunks(some, lengths, max(_CACHED // n**2, 16) if on_cpu() else dt.size)
+    A, Q = (a.reshape(*dt.shape, n, n) for a in found)
     overflow = failure(Cause.OVERFLOW, ~jnp.isfinite(A + Q).all((-2, -1)))
     negative = failure(Cause.NEGATIVE, dt < 0, "dt")
     status = first_failure(F_status, L_status, q_status, dt_status, negative, overflow)
@@ -81,19 +94,24 @@ def _integrate(F: Matrix, C: Matrix, dt: Float[Array, " lanes"]) -> tuple[Matrix
     zeros = jnp.zeros_like(F * h)
     (E, Q), _ = lax.scan(term, (zeros, zeros), jnp.arange(_TERMS, 0, -1, dtype=F.dtype))
 
-    def double(k: Array, state: tuple[Matrix, Matrix, Matrix]) -> tuple[Matrix, Matrix, Matrix]:
-        def doubled() -> tuple[Matrix, Matrix, Matrix]:
-            # e is the diagonal of A less 1, whose digits A would lose for a slow state.
-            A, e, Q = state
-            e = e * (2 + e) + ((1 - identity) * A * tr(A)).sum(1, keepdims=True)
-            new = (
-                jnp.where((identity > 0) & (jnp.abs(e) < 0.5), 1 + e, mm(A, A)),
-                e,
-                Q + mm(A, Q, tr(A)),
-            )
-            return tuple(jnp.where(k < halvings, a, b) for a, b in zip(new, state, strict=True))  # pyright: ignore[reportReturnType]
+    def double(k: Array, state: _Doubled) -> _Doubled:
+        # e is the diagonal of A less 1, whose digits A would lose for a slow state.
+        A, e, Q = state
+        e = e * (2 + e) + ((1 - identity) * A * tr(A)).sum(1, keepdims=True)
+        squared = jnp.where((identity > 0) & (jnp.abs(e) < 0.5), 1 + e, mm(A, A))
+        return select(k < halvings, (squared, e, Q + mm(A, Q, tr(A))), state)
 
-        return lax.cond(any_member((k < halvings).any()), doubled, lambda: state)
+    def if_needed(k: Array, advance: Callable[[_Doubled], _Doubled], state: _Doubled) -> _Doubled:
+        return lax.cond(any_member((k < halvings).any()), advance, lambda state: state, state)
 
-    A, _, Q = lax.fori_loop(0, _DOUBLINGS, double, (identity + E, diagonal(E), Q))
+    # In rounds, so that a derivative keeps little of the many doublings that are seldom needed.
+    @jax.checkpoint
+    def round_from(first: Array, state: _Doubled) -> _Doubled:
+        step = lambda k, state: if_needed(first + k, partial(double, first + k), state)  # noqa: E731
+        return lax.fori_loop(0, _ROUND, step, state)
+
+    def onward(i: Array, state: _Doubled) -> _Doubled:
+        return if_needed(i * _ROUND, partial(round_from, i * _ROUND), state)
+
+    A, _, Q = lax.fori_loop(0, _DOUBLINGS // _ROUND, onward, (identity + E, diagonal(E), Q))
     return A, Q

@@ -13,6 +13,7 @@ from jax import lax
 from jaxkf.core.linalg import (
     Matrix,
     Triangular,
+    compress,
     eye,
     join,
     mm,
@@ -51,8 +52,7 @@ def predict(P: Covariance, A: Matrix, Q: Covariance) -> Covariance:
     cov = mm(A, mm(P.cov, tr(A))) + Q.cov
     if P.root is None or Q.root is None:
         return Covariance(cov)
-    rows = lax.stop_gradient(join([mm(A, P.root), Q.root]))
-    return Covariance(cov, triangularize(rows, A.shape[-3]).L)
+    return Covariance(cov, compress(join([mm(A, P.root), Q.root])))
 
 
 def update(P: Covariance, H: Matrix, R: Covariance, observed: Matrix) -> Update:

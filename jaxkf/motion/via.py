@@ -58,7 +58,7 @@ def _observe(prior: Gaussian, value: Array, cov: Array, given: Array) -> tuple[G
     total = jnp.where(both, prior.cov + cov, np.eye(value.shape[-1], dtype=value.dtype))
     W, pivots = Factored.of(total)
     K = stacked_mm(jnp.where(given[..., None, :], prior.cov, 0), W.mT, W)
-    rest = np.eye(value.shape[-1], dtype=value.dtype) - K
+    rest = jnp.eye(value.shape[-1], dtype=value.dtype) - K
     after = stacked_mm(rest, prior.cov, rest.mT) + stacked_mm(K, cov, K.mT)
     # An entry that is given exactly keeps no variance, not even from rounding.
     exact = given & (variances_of(cov) == 0)

@@ -59,3 +59,11 @@ def test_the_parallel_program_does_not_grow_with_the_series():
     run = jax.jit(lambda z: kf.log_likelihood(model, z, method="parallel"))
     short, long = (run.lower(np.zeros(T)).as_text().count("\n") for T in (1000, 1_000_000))
     assert long < 1.1 * short
+
+
+def test_a_product_works_inside_shard_map():
+    a, b = np.random.default_rng(0).normal(size=(2, 4, 3, 3, 1))
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,))
+    split = jax.shard_map(mm, mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P("rows"))
+    ours, theirs = (jax.grad(lambda a, f=f: (f(a, b) ** 2).sum())(a[0]) for f in (split, plain))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-12)

@@ -86,3 +86,13 @@ def test_a_car_through_an_outage(recorded):
     for name, error in errors.items():
         print(f"{name}: RMS {np.sqrt(np.mean(error**2)):.2f}, at most {np.abs(error).max():.2f}")
     assert np.sqrt(np.mean(errors["speed, m/s"] ** 2)) < 0.5
+
+
+def test_the_gradient_over_many_steps_of_very_different_lengths():
+    dt, n = np.geomspace(1e-3, 1e4, 301), 5
+    noise = lambda rate: kf.discretize(-rate * np.eye(n), None, np.eye(n), dt)[1][:, 0, 0]  # noqa: E731
+    value, pull_back = jax.vjp(noise, 0.7)
+    expected = -np.expm1(-1.4 * dt) / 1.4
+    np.testing.assert_allclose(value, expected, rtol=1e-12)
+    slope = (dt * np.exp(-1.4 * dt) - expected) / 0.7
+    np.testing.assert_allclose(pull_back(np.ones(301))[0], slope.sum(), rtol=1e-10)

@@ -156,3 +156,40 @@ def test_the_gradient_of_a_wide_panel_matches_the_plain_recursion():
     for noise in r, r * (np.arange(24) != 7):
         close(ours(A, H, noise, z), theirs(A, H, noise, z))
     close(ours(*map(np.float32, (A, H, r, z))), theirs(A, H, r, z), 2e-3)
+
+
+def test_a_long_scalar_series_in_blocks_matches_the_plain_recursion():
+    z = np.random.default_rng(0).normal(size=3001)
+    z[[700, 2990]] = np.nan
+    model = kf.StateSpaceModel(A=0.9, H=1.0, Q=0.3, R=1.0, P0="diffuse")
+
+    def moments(z):
+        found = kf.kalman_smoother(model, z)
+        return found.mean, found.cov, found.log_likelihood
+
+    close(moments(z), jax.jit(lambda z: jax.jvp(moments, (z,), (z,))[0])(z))
+
+
+def test_many_states_in_float32_with_a_singular_noise():
+    rng = np.random.default_rng(0)
+    A, W = 0.9 * np.linalg.qr(rng.normal(size=(19, 19)))[0], rng.normal(size=(19, 2))
+    model = kf.StateSpaceModel(A=A, W=W, Q=np.eye(2), H=W.T, R=np.eye(2), P0=np.zeros((19, 19)))
+    given = model, rng.normal(size=(30, 2))
+    narrow, wide = kf.kalman_filter(*jax.tree.map(np.float32, given)), kf.kalman_filter(*given)
+    assert narrow.cov.dtype == np.float32
+    close((narrow.mean, narrow.cov), (wide.mean, wide.cov), 2e-4)
+
+
+def test_a_large_result_is_blanked_for_the_member_that_failed_alone():
+    def covariances(q):
+        model = kf.StateSpaceModel(
+            A=np.eye(9) / 2, H=np.eye(1, 9), Q=q * np.eye(9), R=1, P0=np.eye(9)
+        )
+        return kf.kalman_filter(model, np.zeros(3301)).cov
+
+    q = jnp.array([1.0, -1.0])
+    good, bad = jax.jit(jax.vmap(covariances))(q)
+    assert np.isnan(bad).all()
+    close(good[-1, -1, -1], 4 / 3)
+    slopes = jax.jit(jax.vmap(jax.grad(lambda q: covariances(q)[-1, -1, -1])))(q)
+    close(slopes, np.array([4 / 3, 0]))
