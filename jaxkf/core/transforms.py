@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
 
 from jaxkf.core.platform import groups_of
@@ -96,12 +98,21 @@ def repair(values: T, needed: Bool[Array, ""], function: Callable[..., T], *args
     return with_derivative(only_if(needed, lambda _: function(*args), values), values)
 
 
-@jax.custom_jvp
 def with_derivative(values: T, like: T) -> T:
-    """The values, with the derivative of `like`, which is not computed unless that is taken."""
-    return values
+    """The values, with the derivatives of `like`, which is not computed unless they are taken."""
+    return jax.tree.map(_with_derivative.bind, values, like)
 
 
-@with_derivative.defjvp
-def _with_derivative_jvp(primals: Any, tangents: Any) -> Any:
-    return jax.tree.map(lambda a, b: a + (b - lax.stop_gradient(b)), *primals), tangents[1]
+def _batch(arrays: Any, axes: Any) -> tuple[Array, int]:
+    pairs = zip(arrays, axes, strict=True)
+    stacks = [a[None] if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
+    return _with_derivative.bind(*jnp.broadcast_arrays(*stacks)), 0
+
+
+# A primitive, since JAX 0.10 forgets a `custom_jvp` when it differentiates a `scan` around it.
+_with_derivative = Primitive("jaxkf_with_derivative")
+_with_derivative.def_impl(lambda value, like: value)
+_with_derivative.def_abstract_eval(lambda value, like: value)
+mlir.register_lowering(_with_derivative, lambda _, value, like: [value])
+ad.primitive_jvps[_with_derivative] = lambda at, moved: (_with_derivative.bind(*at), moved[1])
+batching.primitive_batchers[_with_derivative] = _batch

@@ -1,4 +1,4 @@
-"""The product and the parallel scan, against NumPy and JAX's own."""
+"""Our own primitives and the parallel scan, against JAX's operations."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jax import lax
 
 import jaxkf as kf
 from jaxkf.core.linalg import mm
+from jaxkf.core.status import nan_unless
 from jaxkf.kalman.recurrences import prefixes
 
 SHAPES = [
@@ -67,3 +68,9 @@ def test_a_product_works_inside_shard_map():
     split = jax.shard_map(mm, mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P("rows"))
     ours, theirs = (jax.grad(lambda a, f=f: (f(a, b) ** 2).sum())(a[0]) for f in (split, plain))
     np.testing.assert_allclose(ours, theirs, rtol=1e-12)
+
+
+def test_a_large_infinite_variance_stays_so_under_a_derivative():
+    flat = jnp.full(2**18, jnp.inf)
+    value, slope = jax.jvp(lambda a: nan_unless(jnp.array(True), a), (flat,), (jnp.ones(2**18),))
+    assert np.isinf(value).all() and (slope == 1).all()

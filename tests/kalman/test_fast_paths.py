@@ -67,6 +67,19 @@ def test_higher_derivatives_at_the_steady_state_and_inside_a_scan():
     close(derivatives(kf.log_likelihood), derivatives(plain))
 
 
+def test_a_mixed_derivative_of_the_smoother_inside_a_scan():
+    """The inner derivative does not pass through the smoother, and the outer one does."""
+    model, z = random_model(0, T=5)
+    smoothed = lambda s: kf.kalman_smoother(model.replace(A=s * model.A), z).mean.sum()  # noqa: E731
+
+    def weighted(w, s):
+        step = lambda total, x: (total + w * smoothed(s * x), None)  # noqa: E731
+        return jax.lax.scan(step, 0.0, jnp.ones(1))[0]
+
+    ours = jax.jit(jax.grad(jax.grad(weighted), 1))(1.0, 0.9)
+    close(ours, (smoothed(0.9 + 1e-6) - smoothed(0.9 - 1e-6)) / 2e-6, 1e-6)
+
+
 @pytest.mark.parametrize("axes", [(0, 0), (None, 0), (0, None)], ids=["both", "series", "models"])
 def test_vmap(axes):
     members = [long_series(seed, T=777) for seed in range(3)]
@@ -136,6 +149,17 @@ def test_the_moments_of_a_wide_panel_match_the_plain_recursion(function):
         ours, theirs = moments(kf.Diagonal(noise)), moments(np.diag(noise))
         for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-9)
+
+
+def test_a_batch_of_wide_panels():
+    A, H, r, z = panel()
+
+    def moments(H, z):
+        model = kf.StateSpaceModel(A=A, H=H, Q=np.eye(3), R=kf.Diagonal(r), P0=np.eye(3))
+        return kf.kalman_filter(model, z), kf.kalman_smoother(model, z)
+
+    both = jax.jit(jax.vmap(moments, (None, 0)))(H, np.stack([z, z[::-1]]))
+    close(jax.tree.map(lambda a: a[1], both), moments(H, z[::-1]))
 
 
 def test_the_gradient_of_a_wide_panel_matches_the_plain_recursion():
