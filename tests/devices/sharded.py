@@ -65,8 +65,9 @@ if __name__ == "__main__":
     by_rows, found = NamedSharding(mesh, PartitionSpec("rows")), {}
     for name, (work, *arrays) in WORK.items():
         given = [jax.make_array_from_callback(a.shape, by_rows, a.__getitem__) for a in arrays]
-        if not cluster and axis_type == "Auto":
-            work = jax.jit(work).lower(*given).compile()
-            found[f"{name} exchanges"] = largest_exchange(work.as_text())
+        program = jax.jit(work).lower(*given).compile()
+        found[f"{name} exchanges"] = largest_exchange(program.as_text())
+        # The cluster calls it bare, as users do.
+        work = work if cluster else program
         found[name] = np.concatenate([to_host(a).ravel() for a in jax.tree.leaves(work(*given))])
     np.savez(Path(output), **found)

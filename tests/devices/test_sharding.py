@@ -37,13 +37,12 @@ def run(folder, *commands):
     results = [dict(np.load(output)) for output in outputs]
     for found in results:
         close({name: found[name] for name in WORK}, on_one_device(), 1e-6)
-    return results[0]
+        # The moments of 2 components in 3 dimensions from each device; a shard holds 350 or more.
+        assert max(found[f"{name} exchanges"] for name in WORK) <= 4 * 2 * 10
 
 
 def test_four_devices_exchange_only_gradients_and_statistics(tmp_path):
-    found = run(tmp_path, ["Auto"])
-    # The moments of 2 components in 3 dimensions from each device; a shard holds 350 or more.
-    assert max(found[f"{name} exchanges"] for name in WORK) <= 4 * 2 * 10
+    run(tmp_path, ["Auto"])
 
 
 def test_two_processes_on_a_mesh_with_explicit_axes(tmp_path):
