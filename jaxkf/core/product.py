@@ -89,7 +89,10 @@ def _compute(a: Matrix, b: Matrix, *, cpu: bool) -> Matrix:
         return _by_library(a, b)
     if inner <= _FUSED_ON_CPU:
         return _fused(a, b)
-    return _in_runs(a, b) if min(a.shape[-1], b.shape[-1]) > 1 else _by_library(a, b)
+    if min(a.shape[-1], b.shape[-1]) == 1:
+        return _by_library(a, b)
+    # For so few sums, writing out the terms costs little.
+    return _terms(a, b).sum(-3) if rows * columns <= 4 else _in_runs(a, b)
 
 
 def _shape(a: Any, b: Any) -> tuple[int, ...]:
