@@ -21,17 +21,14 @@ from jaxkf.kalman.step import Covariance
 
 T = TypeVar("T")
 
-# Keeping track of a block costs as much as hundreds of steps of a scalar model.
-_LENGTH, _SCALAR_LENGTH = 64, 512
+_LENGTHS = range(40, 81)
 
 
-def block_length(steps: int, scalar: bool = False) -> int:
+def block_length(steps: int) -> int:
     """A length that needs little padding; all the steps, if they are too few to gain."""
-    usual = _SCALAR_LENGTH if scalar else _LENGTH
-    if steps <= 5 * usual:
+    if steps <= 4 * _LENGTHS[-1]:
         return steps
-    lengths = range(5 * usual // 8, 5 * usual // 4 + 1)
-    return min(lengths, key=lambda length: (-steps % length, abs(length - usual)))
+    return min(_LENGTHS, key=lambda length: (-steps % length, abs(length - 64)))
 
 
 def split(tree: T, length: int) -> T:

@@ -113,9 +113,9 @@ def means(x: Matrix, steps: Steps, table: Factors, method: str) -> tuple[Matrix,
 def cut(steps: Steps, method: str, fast: bool) -> Steps:
     """The steps in blocks: only the sequential fast path has more than one."""
     T = len(steps.y)
-    if not fast or method != "sequential":
-        return blocks.split(steps, T)
-    return blocks.split(steps, blocks.block_length(T, scalar=steps.H.shape[-3:-1] == (1, 1)))
+    # A step of a scalar model costs less than keeping track of blocks does.
+    whole = not fast or method != "sequential" or steps.H.shape[-3:-1] == (1, 1)
+    return blocks.split(steps, T if whole else blocks.block_length(T))
 
 
 def repeated(steps: Steps) -> Bool[Array, " blocks"] | None:

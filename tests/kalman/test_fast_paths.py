@@ -182,10 +182,10 @@ def test_the_gradient_of_a_wide_panel_matches_the_plain_recursion():
     close(ours(*map(np.float32, (A, H, r, z))), theirs(A, H, r, z), 2e-3)
 
 
-def test_a_long_scalar_series_in_blocks_matches_the_plain_recursion():
+def test_smoothed_moments_through_padded_blocks_match_the_plain_recursion():
     z = np.random.default_rng(0).normal(size=3001)
     z[[700, 2990]] = np.nan
-    model = kf.StateSpaceModel(A=0.9, H=1.0, Q=0.3, R=1.0, P0="diffuse")
+    model = kf.StateSpaceModel(A=np.tri(2).T, H=np.eye(1, 2), Q=np.eye(2), R=1.0, P0="diffuse")
 
     def moments(z):
         found = kf.kalman_smoother(model, z)
