@@ -1,14 +1,17 @@
 """Pictures, on matplotlib. Each function draws on `ax=`, or a new figure, and returns the axes."""
 
 import importlib
+from collections.abc import Mapping
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from jaxkf.core.arrays import as_array
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.tables import Labels
+from jaxkf.data.arrays import as_array
+from jaxkf.data.labels import NO_LABELS, Labels, position_of
+from jaxkf.data.series import read_members
+from jaxkf.data.time_axis import is_time
 from jaxkf.estimation.result import FitResult
 from jaxkf.mixture.frames import Frames
 from jaxkf.mixture.loop import EMResult
@@ -53,36 +56,48 @@ def _times(index: Any, steps: int, first: int = 0) -> Any:
     return index.to_timestamp() if hasattr(index, "to_timestamp") else index
 
 
-def _one(array: Any, series: int | None, rank: int) -> np.ndarray:
-    """The array of one series, out of a stack if there is one."""
-    array = np.asarray(array)
-    if array.ndim > rank and series is None:
-        raise ValueError(f"There are {len(array)} series. Choose one with series=, by its number.")
-    return array[series] if array.ndim > rank else array
+def _labels_of(found: Any) -> Labels:
+    return found._labels if isinstance(found, FitResult) else getattr(found, "labels", NO_LABELS)
 
 
-def _index(labels: Labels, series: int | None) -> Any:
-    return labels.index[series or 0] if isinstance(labels.index, tuple) else labels.index
+def _chosen(array: Any, labels: Labels, series: Any, column: Any) -> tuple[Any, int]:
+    """The positions that `series=` and `column=` choose in (T, m) or (B, T, m)."""
+    shape = np.shape(array)
+    column = 0 if column is None else position_of(column, labels.columns, shape[-1], "column")
+    if len(shape) < 3:
+        return None, column
+    if series is None:
+        raise ValueError(
+            f"There are {shape[0]} series. Choose one with series=, by name or number."
+        )
+    return position_of(series, labels.series, shape[0], "series"), column
+
+
+def _one(array: Any, series: int | None, column: int) -> np.ndarray:
+    """One column of one series."""
+    return np.asarray(array if series is None else array[series])[:, column]
 
 
 def states(
     found: Gaussian,
-    column: int = 0,
+    column: Any = None,
     *,
     times: Any = None,
-    series: int | None = None,
+    series: Any = None,
     level: float = 0.95,
     ax: Any = None,
     **style: Any,
 ) -> Any:
     """One column of a filter's, smoother's or any other Gaussian path, with its band.
 
-    `series` picks a member of a batch. `style` goes to the line, such as `label=` or `color=`.
+    `column` and `series`, which picks a member of a batch, are names or numbers; the first column
+    is the default. `style` goes to the line, such as `label=` or `color=`.
     """
-    mean, low, high = (_one(a, series, 2)[:, column] for a in (found.mean, *found.interval(level)))
+    labels = _labels_of(found)
+    series, column = _chosen(found.mean, labels, series, column)
+    mean, low, high = (_one(a, series, column) for a in (found.mean, *found.interval(level)))
     ax = _new() if ax is None else ax
-    if times is None:
-        times = getattr(found, "times", _index(getattr(found, "labels", Labels()), series))
+    times = getattr(found, "times", labels.index_of(series)) if times is None else times
     times = _times(times, len(mean))
     # A diffuse state has no value to draw.
     mean, low, high = np.where(np.isfinite(high), [mean, low, high], np.nan)[:, : len(times)]
@@ -91,40 +106,65 @@ def states(
     return ax
 
 
+def _history(z: Any, ahead: Gaussian, series: int | None, column: int) -> tuple[Any, np.ndarray]:
+    """The index and the measurements that a forecast follows, out of all the data or its own."""
+    labels = _labels_of(ahead)
+
+    def place(position: int, names: Any, own: Any, among: int, argument: str) -> int:
+        """Where z has what the forecast has at this position: by name, if both have names."""
+        if names is None or own is None:
+            return position_of(position, None, among, argument)
+        if names[position] not in own:
+            raise ValueError(f"z has no {argument} {names[position]!r}; it has {list(own[:10])}.")
+        return own.index(names[position])
+
+    listed = isinstance(z, list | tuple) and np.ndim(z[0]) > 0
+    if series is not None and (listed or isinstance(z, Mapping) or getattr(z, "ndim", 0) == 3):
+        members, own = read_members(z, "Series")
+        at = place(series, labels.series, own.series, len(members), "series")
+        past, own = members[at], Labels(own.index_of(at), own.columns)
+    else:
+        past, own = as_array(z, "z"), Labels.of(z)
+        if series is not None and ahead.mean.shape[-1] == 1 and np.shape(past)[1:] > (1,):
+            at = place(series, labels.series, own.columns, past.shape[1], "series")
+            past, own = past[:, at], Labels(own.index)
+    past = np.reshape(past, (len(past), -1))
+    at = (
+        0
+        if past.shape[1] == 1
+        else place(column, labels.columns, own.columns, past.shape[1], "column")
+    )
+    return own.index, past[:, at]
+
+
 def forecast(
     ahead: Gaussian,
     z: Any = None,
-    column: int = 0,
+    column: Any = None,
     *,
-    series: int | None = None,
+    series: Any = None,
     level: float = 0.95,
     ax: Any = None,
 ) -> Any:
-    """A forecast with its band, after the measurements z of that series if they are given."""
-    ax, times = _new() if ax is None else ax, _index(getattr(ahead, "labels", Labels()), series)
-    steps = ahead.mean.shape[-2]
+    """A forecast with its band, after the measurements z if they are given.
+
+    z may be all the data that were fitted, or just those of the chosen series and column.
+    """
+    labels = _labels_of(ahead)
+    at, within = _chosen(ahead.mean, labels, series, column)
+    ax, times = _new() if ax is None else ax, labels.index_of(at)
     if z is not None:
-        past = np.asarray(as_array(z, "z")).reshape(len(z), -1)[:, column]
-        index = Labels.of(z).index
-        if index is None or times is None:
-            index, times = None, _times(None, steps, len(past))
+        index, past = _history(z, ahead, at, within)
+        if not is_time(index) or times is None:
+            index, times = None, _times(None, ahead.mean.shape[-2], len(past))
         ax.plot(_times(index, len(past)), past, color="0.4", linewidth=1, label="measured")
-    states(
-        ahead,
-        column,
-        times=times,
-        series=series,
-        level=level,
-        ax=ax,
-        label=f"forecast, {level:.0%}",
-    )
+    label = f"forecast, {level:.0%}"
+    states(ahead, column, times=times, series=series, level=level, ax=ax, label=label)
     ax.legend()
     return ax
 
 
-def components(
-    result: FitResult, column: int = 0, *, series: int | None = None, ax: Any = None
-) -> Any:
+def components(result: FitResult, column: Any = None, *, series: Any = None, ax: Any = None) -> Any:
     """Each term of a fitted sum of `kf.models`, in a panel of its own."""
     found = result.components()
     ax, panels = _panels(ax, len(found), 1, sharex=True)
@@ -134,13 +174,14 @@ def components(
 
 
 def diagnostics(
-    result: FitResult, column: int = 0, *, series: int | None = None, lags: int = 20, ax: Any = None
+    result: FitResult, column: Any = None, *, series: Any = None, lags: int = 20, ax: Any = None
 ) -> Any:
     """The residuals: over time, as a histogram, against normal quantiles, and by lag."""
-    e = _one(result.residuals, series, 2)[:, column]
+    series, column = _chosen(residuals := result.residuals, result._labels, series, column)
+    e = _one(residuals, series, column)
     ax, (over_time, histogram, quantiles, by_lag) = _panels(ax, 2, 2)
     times, seen, normal = (
-        _times(_index(result._labels, series), len(e)),
+        _times(result._labels.index_of(series), len(e)),
         np.sort(e[np.isfinite(e)]),
         NormalDist(),
     )
@@ -224,7 +265,7 @@ def demonstrations(
     `frames` is one `Frames` or a list, drawn with their axes in red, green and blue; moving ones
     at their first step. In the plane the path has its region at each step.
     """
-    demos = [np.asarray(as_array(demo, "demos")) for demo in demos]
+    demos = list(map(np.asarray, read_members(demos, "Demonstration")[0]))
     lines = demos + ([] if path is None else [np.asarray(path.mean)])
     d = min(lines[0].shape[1], 2 if getattr(ax, "name", "3d") != "3d" else 3)
     if d < 2:

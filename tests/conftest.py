@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import shapes
 
 jax.config.update("jax_enable_x64", True)
 
@@ -13,6 +14,13 @@ _FLAGS = ["--xla_backend_optimization_level=0"]
 if jax.__version_info__ < (0, 11):
     _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
+
+shapes.import_jaxkf()
+
+
+def pytest_configure(config):
+    # In pyproject.toml, this would import jaxkf before the checks on its shapes are installed.
+    config.addinivalue_line("filterwarnings", "error::jaxkf.ConvergenceWarning")
 
 
 @pytest.fixture(scope="session")

@@ -89,8 +89,14 @@ class Posterior:
         self.z_cov = cov[first:, first:].reshape(T, m, T, m)[t, :, t]
 
 
-def close(actual, expected, tol=1e-8):
-    """Compare two pytrees, absolutely and relatively."""
+def close(actual, expected, tol=1e-8, *, size=None):
+    """Compare two pytrees, entry by entry, to the relative tolerance `tol`.
+
+    An entry near zero is judged against the largest that is expected in its array, or against 1
+    if that is less. An array of zeros has no size of its own, so its test must give a `size`.
+    """
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, rtol=tol, atol=tol)
+        b = np.asarray(b, float)
+        largest = np.abs(b).max(where=np.isfinite(b), initial=0) if size is None else size
+        np.testing.assert_allclose(a, b, rtol=tol, atol=tol * min(largest, 1))

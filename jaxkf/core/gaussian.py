@@ -5,6 +5,7 @@ from statistics import NormalDist
 
 from jaxtyping import Array, Float
 
+from jaxkf.core.ownership import owned
 from jaxkf.core.printing import Record
 
 LOG_2PI = math.log(2 * math.pi)
@@ -15,6 +16,10 @@ class Gaussian(Record):
 
     mean: Float[Array, "*stack d"]
     cov: Float[Array, "*stack d d"]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "mean", owned(self.mean))
+        object.__setattr__(self, "cov", owned(self.cov))
 
     @property
     def std(self) -> Float[Array, "*stack d"]:

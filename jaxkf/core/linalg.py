@@ -31,7 +31,7 @@ def mm(*factors: Matrix) -> Matrix:
     return functools.reduce(product, factors)
 
 
-def stacked_mm(*factors: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack m n"]:
+def stacked_mm(*factors: Float[Array, "... _rows _columns"]) -> Float[Array, "... _m _n"]:
     """`mm` for arrays without lanes. On stacks of small matrices it is far faster than `@`."""
     return mm(*(a[..., None] for a in factors))[..., 0]
 

@@ -83,6 +83,19 @@ def _allow(dtype: np.dtype) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def working_precision(*args: Any) -> Iterator[np.dtype]:
+    """The dtype and the settings with which a compiled function would trace these arguments."""
+    floating = [leaf for leaf in jax.tree.leaves(args) if _floats(getattr(leaf, "dtype", None))]
+    dtype = _working_dtype(floating)
+    by_jax = any(isinstance(leaf, jax.Array) for leaf in floating) or transformed()
+    with (
+        contextlib.nullcontext() if by_jax else _allow(dtype),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield jax.dtypes.canonicalize_dtype(dtype)
+
+
 class Exact:
     """Marks a pytree node whose leaves keep their dtypes when passed to a compiled function."""
 

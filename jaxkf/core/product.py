@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from jaxkf.core.platform import on_cpu
 
-Matrix = Float[Array, "... rows columns lanes"]
+Matrix = Float[Array, "... _rows _columns _lanes"]
 
 # On an accelerator, a product with a side this short fuses with its neighbours and saves a launch.
 _SMALL_ON_ACCELERATOR = 16
@@ -37,7 +37,7 @@ def product(a: Matrix, b: Matrix) -> Matrix:
     return _product.bind(a, b, cpu=on_cpu())
 
 
-def tr(a: Matrix) -> Matrix:
+def tr(a: Shaped[Array, "*stack m n lanes"]) -> Shaped[Array, "*stack n m lanes"]:
     """The transpose."""
     return lax.transpose(a, (*range(a.ndim - 3), a.ndim - 2, a.ndim - 3, a.ndim - 1))
 

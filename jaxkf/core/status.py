@@ -25,6 +25,10 @@ class ConvergenceWarning(UserWarning):
     """An iteration stopped before it converged."""
 
 
+class IdentificationWarning(UserWarning):
+    """The data cannot determine a parameter, so its estimate is arbitrary."""
+
+
 # Saved files hold these numbers, and positions in _NAMES: add to the ends only.
 class Cause(enum.IntEnum):
     """Why a computation failed."""
@@ -106,8 +110,8 @@ _MESSAGES = {
         "arrays as keywords."
     ),
     Cause.NO_DATA: (
-        "z has too few measurements to estimate anything: none, or no more than there are "
-        "diffuse states."
+        "z has too few measurements. A fit needs one for each diffuse state, and one more for "
+        "each parameter. Use a longer series or a smaller model."
     ),
     Cause.CONSTANT: "z is constant, so its likelihood grows without bound as the variances shrink.",
     Cause.NOT_POSITIVE: "{name} must be finite and above zero{at}.",
@@ -159,12 +163,15 @@ class Status(eqx.Module, Exact):
     @property
     def message(self) -> str:
         """The cause and the remedy in words; of a batch, those of its first failure."""
+        return self._described()
+
+    def _described(self, array: str | None = None) -> str:
         codes = to_host(self.code).reshape(-1, 3)
         member = int(np.argmax(codes[:, 0] != 0))
         cause, name, index = codes[member].tolist()
         unit = "step" if name < _STEPWISE else "row"
         at = f" at {unit} {index}" if index >= 0 else ""
-        text = _MESSAGES[Cause(cause)].format(name=_NAMES[name], at=at)
+        text = _MESSAGES[Cause(cause)].format(name=array or _NAMES[name], at=at)
         return f"Member {member}: {text}" if cause and self.code.ndim > 1 else text
 
     def __repr__(self) -> str:
@@ -209,7 +216,7 @@ def first_in_batch(status: Status) -> Status:
     return Status((status.code.reshape(-1, 3) * first[:, None]).sum(0, dtype=jnp.int32))
 
 
-def nan_unless(ok: Bool[Array, ""], tree: T) -> T:
+def nan_unless(ok: Bool[Array, "..."], tree: T) -> T:
     """The tree, with NaN for its floating numbers unless `ok`."""
 
     def blank(leaf: Any) -> Any:
@@ -223,7 +230,7 @@ def nan_unless(ok: Bool[Array, ""], tree: T) -> T:
     return jax.tree.map(blank, tree)
 
 
-def raise_failure(status: Status, throw: bool = True) -> None:
-    """Raise a failure, unless told not to or under a transformation."""
+def raise_failure(status: Status, throw: bool = True, *, array: str | None = None) -> None:
+    """Raise a failure, unless told not to or under a transformation. `array` renames its array."""
     if throw and not transformed() and to_host(status.code)[..., 0].any():
-        raise NumericalError(status.message)
+        raise NumericalError(status._described(array))

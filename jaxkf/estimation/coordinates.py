@@ -10,6 +10,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float
 
+from jaxkf.core.precision import cast
 from jaxkf.estimation.parameters import Free, Parameter
 
 
@@ -104,6 +105,11 @@ def unflatten(tree: Any, function: Callable[..., Any], *vectors: Float[Array, " 
 def values_at(tree: Any, x: Float[Array, " p"]) -> Any:
     """The tree with each parameter replaced by its value at the coordinates x."""
     return paramax.unwrap(unflatten(tree, lambda parameter, part: parameter.decode(part), x))
+
+
+def shapes_of_values(tree: Any, dtype: Any) -> Any:
+    """The tree of values that `values_at` gives, with shapes in place of the arrays."""
+    return eqx.filter_eval_shape(lambda tree: paramax.unwrap(cast(tree, dtype)), tree)
 
 
 def only_parameters(tree: Any) -> Any:

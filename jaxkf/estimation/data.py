@@ -1,5 +1,7 @@
 """The measurements that a fit reads: one series, many that share parameters, or many apart."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import equinox as eqx
@@ -7,16 +9,24 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkf.core.arrays import as_array
+from jaxkf.core.ownership import owned
 from jaxkf.core.precision import Exact
-from jaxkf.core.tables import NO_LABELS, Labels, is_pandas
+from jaxkf.core.printing import concrete
+from jaxkf.data.arrays import as_array
+from jaxkf.data.labels import NO_LABELS, Labels, is_labelled, match_columns, match_rows
+from jaxkf.data.series import padded, read_members
+from jaxkf.data.time_axis import as_index, check_order, is_time
+from jaxkf.data.timeline import Timeline
 from jaxkf.kalman.problem import as_measurements
 
 Mode = Literal["one", "shared", "each"]
 
+# A list of more vectors than this, none of them longer, looks like the rows of one series.
+_ROW_LIKE = 12
+
 
 class Inputs(eqx.Module, Exact):
-    """What users give `build` for each series. Whole numbers stay so, as they may be indices."""
+    """What a model reads for each series. Whole numbers stay so, as they may be indices."""
 
     tree: Any
 
@@ -30,45 +40,46 @@ class Data(eqx.Module):
     mode: Mode = eqx.field(static=True)
     resolution: float = eqx.field(static=True)
 
-
-def pad_series(series: Any) -> Float[np.ndarray, "B T m"]:
-    """Stack series of unequal lengths, each (T,) or (T, m), by ending the shorter ones in NaN.
-
-    >>> import jaxkf as kf
-    >>> kf.pad_series([[1, 2], [3]])[..., 0]
-    array([[ 1.,  2.],
-           [ 3., nan]])
-    """
-    arrays = [np.asarray(as_array(a, f"Series {i}")) for i, a in enumerate(series)]
-    widths = {a.shape[1:] or (1,) for a in arrays if a.size}
-    if len(widths) != 1 or any(a.ndim not in (1, 2) for a in arrays):
-        shapes = sorted({a.shape for a in arrays})[:5]
-        raise ValueError(f"Each series must have shape (T,) or (T, m), with one m; got {shapes}.")
-    narrow = all(a.dtype == np.float32 for a in arrays)
-    shape = len(arrays), max(map(len, arrays)), *widths.pop()
-    padded = np.full(shape, np.nan, np.float32 if narrow else np.float64)
-    for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array.reshape(len(array), shape[-1])
-    return padded
+    def timeline(self, labels: Labels) -> Timeline:
+        """The index and the length of each series."""
+        labels = labels if labels.matched else NO_LABELS
+        if not concrete(self.lengths):
+            return Timeline((labels.index_of(0),), (self.z.shape[1],))
+        lengths = tuple(np.asarray(self.lengths, int).tolist())
+        return Timeline(tuple(map(labels.index_of, range(len(lengths)))), lengths)
 
 
-def _is_ragged(z: Any) -> bool:
-    """Whether z can only be a list of series: rows of one series would all have one length."""
-    if not isinstance(z, list | tuple) or not all(hasattr(a, "__len__") for a in z):
-        return False
-    return len({len(a) for a in z}) > 1 or any(map(is_pandas, z))
+def _holds_series(z: Any, each: bool) -> bool:
+    """Whether z is a collection of series. For `fit`, nested lists are rows and arrays series."""
+    if not isinstance(z, list | tuple):
+        return isinstance(z, Mapping)
+    shapes = {np.shape(member) for member in z if hasattr(member, "__array__")} - {()}
+    if not each and len(z) > _ROW_LIKE and len(shapes) == 1:
+        (shape,) = shapes
+        if len(shape) == 1 and shape[0] <= _ROW_LIKE:
+            raise ValueError(
+                f"z is a list of {len(z)} arrays of length {shape[0]}. If they are the rows of one "
+                "series, pass np.stack(z). If each is a series, pass kf.pad_series(z)."
+            )
+    return each or bool(shapes)
 
 
-def read(z: Any, inputs: Any, *, each: bool) -> tuple[Data, Labels]:
-    """The data and their labels. A list of tables has a tuple for its index, of each one's own."""
-    labels, lengths = Labels.of(z), None
-    if _is_ragged(z) or each and isinstance(z, list | tuple):
-        members, z = z, pad_series(z)
-        lengths = np.array([len(member) for member in members])
-        if all(map(is_pandas, members)):
-            labels = Labels(tuple(Labels.of(member).index for member in members))
-    elif each and labels is not NO_LABELS:
+def read(z: Any, *, each: bool, like: Labels = NO_LABELS) -> tuple[Data, Labels]:
+    """The data, as yet without inputs, and their labels. Names take the order of those `like`."""
+    lengths = None
+    if _holds_series(z, each):
+        members, labels = read_members(z, "Series")
+        z, lengths = padded(members), np.array([len(member) for member in members])
+    elif (labels := Labels.of(z)) is not NO_LABELS and each:
         z = as_array(z, "z").reshape(len(z), -1).T[..., None]
+        labels = Labels(labels.index, None, labels.columns)
+    elif isinstance(z, list | tuple) and len({np.shape(row)[:1] for row in z}) > 1:
+        raise ValueError(
+            "z must be rectangular, as nested lists are the rows of one series. For series of "
+            "unequal lengths, pass a list of arrays or kf.pad_series(z)."
+        )
+    if not isinstance(labels.index, tuple):
+        check_order(labels.index, "z")
     z, resolution = as_measurements(z)
     if z.ndim not in ((3,) if each else (1, 2, 3)) or 0 in z.shape:
         fits = "(B, T, m)" if each else "(T,), (T, m) or (B, T, m)"
@@ -77,21 +88,64 @@ def read(z: Any, inputs: Any, *, each: bool) -> tuple[Data, Labels]:
     mode = "each" if each else "shared" if z.ndim == 3 else "one"
     if mode == "one":
         z = z.reshape(1, len(z), -1)
-    return Data(z, lengths, as_inputs(inputs, mode, len(z)), mode, resolution), labels
+    data, labels = _in_order(Data(z, lengths, Inputs(None), mode, resolution), labels, like)
+    return jax.tree.map(owned, data), labels
 
 
-def as_inputs(inputs: Any, mode: Mode, count: int) -> Inputs:
-    """Inputs with a leading axis over the series. Lists are arrays; tuples and dicts are trees."""
-    tree = jax.tree.map(
-        lambda a: np.asarray(a) if not isinstance(a, jax.Array) else a,
-        inputs,
-        is_leaf=lambda a: isinstance(a, list),
-    )
-    if mode == "one":
-        return Inputs(jax.tree.map(lambda a: a[None], tree))
-    for leaf in jax.tree.leaves(tree):
-        if leaf.shape[:1] != (count,):
+def _in_order(data: Data, labels: Labels, like: Labels) -> tuple[Data, Labels]:
+    """The data with their columns, and any series that are fitted apart, in the order of `like`."""
+    if isinstance(order := match_columns(like.columns, labels.columns, "z"), list):
+        data = dataclasses.replace(data, z=data.z[..., order])
+        labels = dataclasses.replace(labels, columns=like.columns)
+    apart = like.series if data.mode == "each" else None
+    if isinstance(order := match_columns(apart, labels.series, "z"), list):
+        data = jax.tree.map(lambda a: a[np.array(order)], data)
+        index = tuple(map(labels.index_of, order)) if type(labels.index) is tuple else labels.index
+        labels = dataclasses.replace(labels, index=index, series=apart)
+    return data, labels
+
+
+def _is_array(node: Any) -> bool:
+    """In a tree of inputs, lists are arrays; tuples and dicts are branches."""
+    return isinstance(node, list)
+
+
+def input_columns(inputs: Any) -> tuple[Any, ...]:
+    """The column names of each array in a tree of inputs."""
+    return tuple(Labels.of(leaf).columns for leaf in jax.tree.leaves(inputs, is_leaf=_is_array))
+
+
+def read_inputs(inputs: Any, data: Data, labels: Labels, columns: tuple[Any, ...] = ()) -> Inputs:
+    """Inputs with a leading axis over the series.
+
+    The rows of a table are matched to the times of a single series, or to the names of many. Its
+    columns take the order that `input_columns` found in an earlier call.
+    """
+    leaves, structure = jax.tree.flatten(inputs, is_leaf=_is_array)
+    arrays, count = [], len(data.z)
+    for leaf, names in zip(leaves, (*columns, *[None] * len(leaves)), strict=False):
+        own = Labels.of(leaf)
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        if own is not NO_LABELS and array.dtype == object:
+            array = as_array(leaf, "inputs")
+        if array.ndim == 2 and own.columns:
+            array = array[:, match_columns(names, own.columns, "inputs")]
+        if is_labelled(own.index):
+            array = array[_rows_of_inputs(own.index, data.mode, labels)]
+        if data.mode != "one" and array.shape[:1] != (count,):
             raise ValueError(
-                f"inputs must have one row for each of {count} series; got {leaf.shape}."
+                f"inputs must have one row for each of {count} series; got {array.shape}."
             )
-    return Inputs(tree)
+        arrays.append(owned(array[None] if data.mode == "one" else array))
+    return Inputs(jax.tree.unflatten(structure, arrays))
+
+
+def _rows_of_inputs(index: Any, mode: Mode, labels: Labels) -> Any:
+    if mode != "one":
+        names = None if labels.series is None else as_index(labels.series)
+        return match_rows(names, index, "inputs")
+    if is_time(index) and labels.index is None:
+        check_order(index, "inputs")
+    # An index of names may list settings and not steps.
+    over_time = labels.index is not None and (is_time(index) or index.isin(labels.index).any())
+    return match_rows(labels.index if over_time else None, index, "inputs")

@@ -21,15 +21,15 @@ def _centred(residuals: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def ljung_box(residuals: Any, lags: int) -> Test:
-    """Whether the first `lags` autocorrelations are zero."""
+def ljung_box(residuals: Any, lags: int, fitted: int = 0) -> Test:
+    """Whether the first `lags` autocorrelations are zero, `fitted` of them having been made so."""
     e, seen, count = _centred(residuals)
     statistic = 0
     for k in range(1, lags + 1):
         correlation = (e[..., k:, :] * e[..., :-k, :]).sum(-2) / (e**2).sum(-2)
         pairs = (seen[..., k:, :] & seen[..., :-k, :]).sum(-2)
         statistic += count * (count + 2) * correlation**2 / pairs
-    return Test(statistic, scipy.special.chdtrc(lags, statistic))
+    return Test(statistic, scipy.special.chdtrc(lags - fitted, statistic))
 
 
 @np.errstate(divide="ignore", invalid="ignore")

@@ -2,21 +2,24 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxkf.core.arrays import check_count, non_negative
+from jaxkf.core import limits
+from jaxkf.core.limits import check_count
 from jaxkf.core.platform import is_spread, to_host
 from jaxkf.core.precision import as_key, transformed
-from jaxkf.core.status import ConvergenceWarning, raise_failure
-from jaxkf.core.tables import Labels
-from jaxkf.estimation.data import read
+from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
+from jaxkf.data.arrays import non_negative
+from jaxkf.data.labels import Labels
+from jaxkf.estimation import summary
+from jaxkf.estimation.data import Data, input_columns, read, read_inputs
 from jaxkf.estimation.driver import run, side_by_side
 from jaxkf.estimation.optimizer import train
 from jaxkf.estimation.result import FitResult, Origin, check_index
-from jaxkf.estimation.spec import as_spec
+from jaxkf.estimation.spec import Spec, as_spec
 from jaxkf.estimation.task import Settings, Task, begin, finish
 from jaxkf.kalman.problem import Method
 
@@ -40,10 +43,10 @@ def fit(
     """Estimate parameters by maximum likelihood. It has no derivative.
 
     Args:
-        spec: a sum of `kf.models`; a `StateSpaceModel` with `free`; or a pure function
-            `build(params)` with `params`.
-        z: (T,) or (T, m), with NaN for a missing entry; or (B, T, m), series that share the
-            parameters.
+        spec: a sum of `kf.models`; a `StateSpaceModel` with `free`; or a function
+            `build(params)` with `params`, which is traced anew at each call.
+        z: (T,) or (T, m), with NaN for a missing entry. Series that share the parameters are
+            (B, T, m), or a list or dict of arrays or tables.
         free: the names of the arrays to estimate, or a dict of names and boolean masks.
         params: a tree of starting values: numbers, arrays, `Positive`, `Covariance` and the
             like. For `kf.models`, a dict that replaces some of their parameters.
@@ -51,7 +54,7 @@ def fit(
         max_iter: the most L-BFGS iterations, or the number of steps of `optimizer`.
         tol: the gradient that counts as converged, in log-likelihood per standard error: by
             default about 1e-7, 1e-3 in float32, and 0.1 with `optimizer`.
-        n_starts: how many searches to run side by side, all but one from random points.
+        n_starts: above 1, that many less one searches from random points join the model's own.
         optimizer: an optax transformation to use instead of the search.
         batch_size: how many series each step of `optimizer` sees; all of them by default.
         key: the PRNG key for the starts or the minibatches; a fixed one by default.
@@ -66,13 +69,11 @@ def fit(
     """
     if optimizer is None and batch_size is not None or optimizer is not None and n_starts != 1:
         raise ValueError("batch_size needs an optimizer, and n_starts is for the default search.")
-    data, labels = read(z, inputs, each=False)
-    task = Task(as_spec(spec, free, params).aligned(labels.index), data, method)
     result = _estimate(
-        task,
-        labels,
+        _Given.of(as_spec(spec, free, params), z, inputs, each=False),
+        method,
         _settings(0.1 if tol is None and optimizer is not None else tol, max_iter),
-        check_count(n_starts, "n_starts"),
+        check_count(n_starts, "n_starts", most=limits.STARTS),
         None if key is None else as_key(key),
         optimizer,
         None if batch_size is None else check_count(batch_size, "batch_size"),
@@ -85,6 +86,8 @@ def fit(
             ConvergenceWarning,
             stacklevel=2,
         )
+    if throw and not transformed():
+        _warn_of_idle_parameters(result)
     return result
 
 
@@ -102,22 +105,57 @@ def fit_each(
 ) -> FitResult:
     """Fit each of many series on its own. The results are stacked on a leading axis.
 
-    `zs` is (B, T, m), a list of series that end at their own lengths, or a DataFrame with one
-    series in each column. The other arguments are those of `fit`. A series that fails gives NaN
+    `zs` is (B, T, m), a list or dict of series that end at their own lengths, or a DataFrame with
+    one series in each column. The other arguments are those of `fit`. A series that fails gives NaN
     and a warning, which `throw=False` silences; its `status` says why.
     """
-    data, labels = read(zs, inputs, each=True)
-    task = Task(as_spec(spec, free, params).aligned(labels.index), data, method)
-    result = _estimate(task, labels, _settings(tol, max_iter))
+    given = _Given.of(as_spec(spec, free, params), zs, inputs, each=True)
+    result, names = _estimate(given, method, _settings(tol, max_iter)), given.labels.series
     if throw and not transformed() and not to_host(result.converged).all():
         bad = np.flatnonzero(~to_host(result.converged))
-        named = ", ".join(str(labels.columns[i] if labels.columns else i) for i in bad[:5])
+        named = ", ".join(str(names[i] if names else i) for i in bad[:5])
         cause = "Raise max_iter." if to_host(result.status.ok).all() else result.status.message
-        message = f"{len(bad)} of {len(data.z)} series failed or did not converge: {named}"
+        message = f"{len(bad)} of {len(given.data.z)} series failed or did not converge: {named}"
         warnings.warn(
             f"{message}{' ...' * (len(bad) > 5)}. {cause}", ConvergenceWarning, stacklevel=2
         )
+    if throw and not transformed():
+        _warn_of_idle_parameters(result)
     return result
+
+
+def _warn_of_idle_parameters(result: FitResult) -> None:
+    """Name the parameters that the likelihood does not depend on, alone or as collinear terms."""
+    assert isinstance(result._origin, Origin)
+    search = result._origin.search
+    idle = (to_host(search.probing.scale) == 0).any(-1) | result._spec.may_be_collinear()
+    if not (idle & to_host(search.converged)).any():
+        return
+    flags = summary.entries(result.identified, np.ndim(search.converged))
+    names = [name for name, known in flags.items() if (~known & search.converged).any()]
+    if names:
+        warnings.warn(
+            f"The data cannot determine {', '.join(names[:10])}{' ...' * (len(names) > 10)}, which "
+            "the result marks as not identified. Another term has the same effect, as a level has "
+            "that of a constant regressor. Drop one of the two, or fix its parameter.",
+            IdentificationWarning,
+            stacklevel=3,
+        )
+
+
+class _Given(NamedTuple):
+    """The user's arguments, read and copied."""
+
+    spec: Spec
+    data: Data
+    labels: Labels
+    input_columns: tuple[Any, ...]
+
+    @staticmethod
+    def of(spec: Spec, z: Any, inputs: Any, *, each: bool) -> "_Given":
+        data, labels = read(z, each=each)
+        data = dataclasses.replace(data, inputs=read_inputs(inputs, data, labels))
+        return _Given(spec.captured(data), data, labels, input_columns(inputs))
 
 
 def _settings(tol: float | None, max_iter: int) -> Settings:
@@ -128,26 +166,28 @@ def _settings(tol: float | None, max_iter: int) -> Settings:
 
 
 def _estimate(
-    task: Task,
-    labels: Labels,
+    given: _Given,
+    method: Method,
     settings: Settings,
     starts: int = 1,
     key: Any = None,
     optimizer: Any = None,
     batch_size: int | None = None,
 ) -> FitResult:
-    state, model = begin(task, key, starts=starts)
+    spec, data, labels, columns = given
+    task = Task.of(spec, data, data.timeline(labels), method)
+    state, model = begin(task, key, starts=starts, by_optimizer=optimizer is not None)
     check_index(task, model, labels)
     searched, data = task, task.data
     if not transformed() and not is_spread(data.z):
-        spec, z = task.spec.simplified(np.asarray(data.z))
-        if spec is not task.spec:
+        simpler, z = task.spec.simplified(np.asarray(data.z))
+        if simpler is not task.spec:
             z = jax.device_put(z) if isinstance(data.z, jax.Array) else z
-            searched = Task(spec, dataclasses.replace(data, z=z), task.method)
+            searched = Task(simpler, dataclasses.replace(data, z=z), task.method)
     width = side_by_side(model.A.shape[-1] if model.A.ndim > 1 else 1, len(data.z))
     if optimizer is not None:
         state = train(searched, state, key, optimizer, batch_size, int(settings.max_iter))
     state, values, model, value, count = finish(task, run(searched, state, settings, width))
     origin = Origin(searched, state, settings, width)
     ending = state.converged, state.iterations, state.status
-    return FitResult(model, value, count, *ending, values, task, origin, labels)
+    return FitResult(model, value, count, *ending, values, spec, task, origin, labels, columns)

@@ -1,6 +1,8 @@
 """Fitting by an optax optimizer of the user's choice, on minibatches of series if asked."""
 
 import dataclasses
+from collections.abc import Hashable
+from itertools import chain
 from typing import Any
 
 import equinox as eqx
@@ -11,11 +13,13 @@ import paramax
 from jax import lax
 from jaxtyping import Array
 
-from jaxkf.core.arrays import non_negative
-from jaxkf.core.precision import Exact, cast, compiled, transformed
+from jaxkf.core.precision import Exact, cast, compiled, transformed, working_precision
 from jaxkf.core.progress import Progress
+from jaxkf.core.snapshot import Snapshot
 from jaxkf.core.transforms import select
+from jaxkf.data.arrays import non_negative
 from jaxkf.estimation.coordinates import flatten, only_parameters
+from jaxkf.estimation.parameters import Parameter
 from jaxkf.estimation.search import Search
 from jaxkf.estimation.task import Task
 
@@ -30,6 +34,42 @@ class _Training(eqx.Module, Exact):
     steps: Array
 
 
+@dataclasses.dataclass(frozen=True)
+class _Optimizer:
+    """An optax transformation that is known by what it computes, such as its learning rate now."""
+
+    fingerprint: Hashable
+    transformation: Any = dataclasses.field(compare=False)
+
+    @staticmethod
+    def of(transformation: Any, task: Task) -> "_Optimizer":
+        transformation = optax.with_extra_args_support(transformation)
+
+        def first_step(tree: Any) -> Any:
+            loss = lambda tree: optax.tree.norm(tree, squared=True)  # noqa: E731
+            memory = transformation.init(tree)
+            extras = {"value": loss(tree), "grad": tree, "value_fn": loss}
+            return transformation.update(tree, memory, tree, **extras)
+
+        with working_precision(task) as dtype:
+            tree = jax.eval_shape(_starting_tree, task)
+            return _Optimizer(Snapshot.of(first_step, (tree,), dtype).fingerprint(), transformation)
+
+
+@compiled
+def _starting_tree(task: Task) -> Any:
+    return cast(only_parameters(task.start()), task.data.z.dtype)
+
+
+def _with_fixed_entries(tree: Any, start: Any) -> Any:
+    """The parameters with their fixed entries put back, as weight decay moves those too."""
+
+    def restored(now: Parameter, first: Parameter) -> Parameter:
+        return eqx.tree_at(lambda a: a.raw, now, jnp.where(now.movable(), now.raw, first.raw))
+
+    return jax.tree.map(restored, tree, start, is_leaf=lambda node: isinstance(node, Parameter))
+
+
 def train(
     task: Task, state: Search, key: Array | None, optimizer: Any, batch_size: int | None, steps: int
 ) -> Search:
@@ -37,8 +77,9 @@ def train(
     count = len(task.data.z)
     if batch_size is not None and batch_size > count:
         raise ValueError(f"batch_size must be at most the {count} series of z; got {batch_size}.")
+    optimizer = _Optimizer.of(optimizer, task)
     training, progress = _begin(task, optimizer=optimizer), Progress()
-    for end in [steps] if transformed() else [*range(_STRETCH, steps, _STRETCH), steps]:
+    for end in chain(() if transformed() else range(_STRETCH, steps, _STRETCH), [steps]):
         training = _train(
             task,
             training,
@@ -55,8 +96,8 @@ def train(
 
 @compiled
 def _begin(task: Task, *, optimizer: Any) -> _Training:
-    tree = cast(only_parameters(task.spec.start(task.data.z)), task.data.z.dtype)
-    return _Training(tree, tree, optimizer.init(tree), jnp.int32(0))
+    tree = _starting_tree(task)
+    return _Training(tree, tree, optimizer.transformation.init(tree), jnp.int32(0))
 
 
 @compiled
@@ -69,7 +110,7 @@ def _train(
     optimizer: Any,
     batch_size: int | None,
 ) -> _Training:
-    start, data = task.spec.start(task.data.z), task.data
+    start, data = task.start(), task.data
     key = jax.random.key(0) if key is None else key
     wrapper = lambda node: node is None or isinstance(node, paramax.AbstractUnwrappable)  # noqa: E731
 
@@ -88,10 +129,11 @@ def _train(
             return -part.log_likelihood(paramax.unwrap(whole))[0] / count
 
         value, gradient = jax.value_and_grad(loss)(now.tree)
-        updates, memory = optax.with_extra_args_support(optimizer).update(
+        updates, memory = optimizer.transformation.update(
             gradient, now.memory, now.tree, value=value, grad=gradient, value_fn=loss
         )
-        onward = _Training(optax.apply_updates(now.tree, updates), now.tree, memory, now.steps + 1)
+        moved = _with_fixed_entries(optax.apply_updates(now.tree, updates), now.tree)
+        onward = _Training(moved, now.tree, memory, now.steps + 1)
         halfway = jax.tree.map(
             lambda a, b: jnp.where(jnp.isfinite(a), (a + b) / 2, b), now.tree, now.valid
         )

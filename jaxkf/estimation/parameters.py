@@ -6,10 +6,13 @@ ordinary one, and an optimizer finds no plateau on the way to it.
 """
 
 import abc
+import copy
 import math
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import paramax
@@ -17,10 +20,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxkf.core import checks
-from jaxkf.core.arrays import as_array, namespace, require
 from jaxkf.core.linalg import square_root, triangularize
 from jaxkf.core.precision import compiled
+from jaxkf.core.snapshot import Constant
 from jaxkf.core.status import Status, nan_unless, raise_failure
+from jaxkf.data.arrays import as_array, namespace, own_array, require
 
 
 class Parameter(paramax.AbstractUnwrappable):
@@ -50,7 +54,11 @@ class Parameter(paramax.AbstractUnwrappable):
 
     def coordinates(self) -> Array:
         moved = self.raw if self.log_scale is None else self.raw * jnp.exp(self.log_scale)
-        return jnp.where(self.movable(), moved, lax.stop_gradient(self.raw))
+        return jnp.where(self.movable(), moved, lax.stop_gradient(self.fixed_entries()))
+
+    def fixed_entries(self) -> Any:
+        """An array that holds the coordinates that are not estimated, at their places."""
+        return self.raw
 
     def unwrap(self) -> Array:
         return _value(self)
@@ -62,7 +70,7 @@ def _value(parameter: Parameter) -> Array:
 
 
 def _floating(value: Any, name: str) -> Any:
-    array = as_array(value, name)
+    array = own_array(value, name)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
@@ -79,6 +87,11 @@ class Free(Parameter):
     """
 
     where: tuple[bool, ...] | None = eqx.field(static=True)
+    # An optimizer may move any leaf, even one with a zero gradient, as weight decay does. So the
+    # fixed entries are read from a static copy. A traced array cannot be static: it is divided by
+    # `unit` instead, a leaf that starts at 1 and decays as it does.
+    held: Constant | None = eqx.field(static=True)
+    unit: Any
 
     def __init__(self, value: Any, *, where: Any = None) -> None:
         self.raw, self.log_scale = _floating(value, "Free"), None
@@ -89,12 +102,41 @@ class Free(Parameter):
                 f"{mask.dtype} in shape {mask.shape}."
             )
         self.where = None if mask is None else tuple(mask.ravel().tolist())
+        self.held, self.unit = _held(self)
+
+    def fixed_entries(self) -> Any:
+        if self.held is not None:
+            return self.held.array.astype(self.raw.dtype)
+        return self.raw if self.unit is None else self.raw / self.unit
 
     def movable(self) -> np.ndarray:
         return super().movable() if self.where is None else np.reshape(self.where, self.raw.shape)
 
     def decode(self, coordinates: Array) -> Array:
         return coordinates
+
+
+def _held(parameter: Free) -> tuple[Constant | None, Any]:
+    if parameter.movable().all():
+        return None, None
+    if isinstance(parameter.raw, jax.core.Tracer):
+        return None, jnp.ones((), parameter.raw.dtype)
+    return Constant(np.where(parameter.movable(), 0, parameter.raw)), None
+
+
+def with_fixed_as_leaves(tree: Any) -> Any:
+    """The tree with its fixed entries in plain leaves, so that other values compile nothing."""
+
+    def released(node: Any) -> Any:
+        if not isinstance(node, Free) or node.held is None and node.unit is None:
+            return node
+        raw = namespace(node.raw).where(node.movable(), node.raw, node.fixed_entries())
+        node = copy.copy(node)
+        for name, value in ("raw", raw), ("held", None), ("unit", None):
+            object.__setattr__(node, name, value)
+        return node
+
+    return jax.tree.map(released, tree, is_leaf=lambda node: isinstance(node, Free))
 
 
 class Fixed(Free):
@@ -213,14 +255,14 @@ class InvertibleMA(StationaryAR):
 
 
 class Covariance(Parameter):
-    """A symmetric positive semidefinite matrix, or a stack of them."""
+    """A symmetric positive semidefinite matrix, or a stack of them. Errors call it `name`."""
 
-    def __init__(self, value: Any, *, name: str = "covs") -> None:
+    def __init__(self, value: Any, *, name: str = "Covariance") -> None:
         value = as_array(value, "Covariance")
         if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
             raise ValueError(f"A Covariance must be a square matrix; got shape {value.shape}.")
-        (self.raw, self.log_scale), status = _cholesky(value, name=name)
-        raise_failure(status)
+        (self.raw, self.log_scale), status = _cholesky(value)
+        raise_failure(status, array=name)
 
     def movable(self) -> np.ndarray:
         return np.tril(super().movable())
@@ -238,8 +280,8 @@ class Covariance(Parameter):
 
 
 @compiled
-def _cholesky(cov: Array, *, name: str) -> tuple[tuple[Array, Array], Status]:
-    cov, status = checks.covariance(cov, name)
+def _cholesky(cov: Array) -> tuple[tuple[Array, Array], Status]:
+    cov, status = checks.covariance(cov, "covs")
     L = triangularize(square_root(cov[..., None]), cov.shape[-1]).L[..., 0]
     size = jnp.linalg.norm(L, axis=-1, keepdims=True)
     return nan_unless(status.ok, _by_size(jnp.tril(L), size)), status

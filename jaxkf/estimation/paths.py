@@ -12,8 +12,8 @@ from jaxtyping import Array
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status
-from jaxkf.core.tables import Labels
-from jaxkf.estimation.task import Task
+from jaxkf.data.labels import Labels
+from jaxkf.estimation.task import Series, Task
 from jaxkf.kalman.filter import States, kalman_filter
 from jaxkf.kalman.forecast import Forecast, forecast_from
 from jaxkf.kalman.smoother import smooth
@@ -35,32 +35,34 @@ class Labelled(Gaussian):
         """
         import pandas as pd
 
-        index, names = self.labels.index, self.labels.columns
-        arrays = map(np.asarray, (self.mean, self.std, *self.interval(level)))
-        found = dict(zip(("mean", "std", "lower", "upper"), arrays, strict=True))
-        if isinstance(index, tuple):
-            rows = [(series, time) for series, own in enumerate(index) for time in own]
-            index = pd.MultiIndex.from_tuples(rows, names=["series", index[0].name])
-            found = {
-                k: np.concatenate(
-                    [b[: len(own)] for b, own in zip(a, self.labels.index, strict=True)]
-                )
-                for k, a in found.items()
-            }
-        elif self.mean.ndim == 3:
-            found = {k: np.hstack(list(a)) for k, a in found.items()}
-            if self.mean.shape[2] > 1:
-                names = pd.MultiIndex.from_product([*map(range, self.mean.shape[::2])])
+        statistics = self.mean, self.std, *self.interval(level)
         frames = {
-            k: pd.DataFrame(a, index, None if names is None else pd.Index(names))
-            for k, a in found.items()
+            name: _frame(np.asarray(array), self.labels)
+            for name, array in zip(("mean", "std", "lower", "upper"), statistics, strict=True)
         }
         frame = pd.concat(frames, axis=1)
-        return (
-            frame.droplevel(1, axis=1).rename_axis(columns=names and names[0])
-            if frame.shape[1] == 4
-            else frame
-        )
+        if frame.shape[1] > len(frames):
+            return frame
+        names = self.labels.columns or self.labels.series
+        return frame.droplevel(1, axis=1).rename_axis(columns=names[0] if names else None)
+
+
+def _frame(array: np.ndarray, labels: Labels) -> Any:
+    """One statistic, (T, m) or (B, T, m), as a DataFrame."""
+    import pandas as pd
+
+    columns = pd.Index(labels.columns or range(array.shape[-1]))
+    if array.ndim == 2:
+        return pd.DataFrame(array, labels.index, columns)
+    frames = [
+        pd.DataFrame(rows if index is None else rows[: len(index)], index, columns)
+        for rows, index in zip(array, map(labels.index_of, range(len(array))), strict=True)
+    ]
+    keys = range(len(frames)) if labels.listed or labels.series is None else list(labels.series)
+    if isinstance(labels.index, tuple):
+        return pd.concat(frames, keys=keys, names=["series"])
+    wide = pd.concat(frames, axis=1, keys=keys)
+    return wide.droplevel(-1, axis=1) if len(columns) == 1 else wide
 
 
 class FittedForecast(Labelled):
@@ -72,7 +74,7 @@ class FittedForecast(Labelled):
 def _per_series(task: Task, values: Any, function: Callable[..., T]) -> T:
     def one(task: Task, values: Any) -> T:
         values = paramax.unwrap(values)
-        return task.for_each_series(lambda *series: function(*series, values), values)
+        return task.for_each_series(lambda series: function(series, values), values)
 
     return task.for_each_estimate(one, values)
 
@@ -81,8 +83,8 @@ def _per_series(task: Task, values: Any, function: Callable[..., T]) -> T:
 def residuals(task: Task, values: Any) -> Array:
     """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
 
-    def standardized(model: Any, z: Array, *_: Any) -> Array:
-        found = kalman_filter(model, z, method=task.method).innovation
+    def standardized(series: Series, _: Any) -> Array:
+        found = kalman_filter(series.model, series.z, method=task.method).innovation
         return jnp.where(jnp.isfinite(found.std), found.mean / found.std, jnp.nan)
 
     return _per_series(task, values, standardized)
@@ -92,9 +94,9 @@ def residuals(task: Task, values: Any) -> Array:
 def final_states(task: Task, values: Any) -> States:
     """The filtered state at each series' own end."""
 
-    def last(model: Any, z: Array, length: Any, _: Any) -> States:
-        found = kalman_filter(model, z, method=task.method)
-        end = -1 if length is None else length.astype(int) - 1
+    def last(series: Series, _: Any) -> States:
+        found = kalman_filter(series.model, series.z, method=task.method)
+        end = -1 if series.length is None else series.length.astype(int) - 1
         return States(found.mean[end], found.cov[end])
 
     return _per_series(task, values, last)
@@ -104,18 +106,17 @@ def final_states(task: Task, values: Any) -> States:
 def forecasts(task: Task, values: Any, *, steps: int) -> Forecast:
     """The steps after each series' own end."""
     options = {"steps": steps, "method": task.method, "resolution": task.data.resolution}
-    return _per_series(
-        task, values, lambda model, z, end, _: forecast_from(model, z, end, **options)
-    )
+    return _per_series(task, values, lambda s, _: forecast_from(s.model, s.z, s.length, **options))
 
 
 @compiled
 def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
     """Each named term of the measurement's mean, given the whole series."""
 
-    def terms(model: Any, z: Array, _: Any, values: Any) -> tuple[dict[str, Gaussian], Status]:
-        x, found = smooth(model, z, method=task.method, resolution=task.data.resolution), {}
-        for name, (states, H, offset) in task.spec.parts(values).items():
+    def terms(series: Series, values: Any) -> tuple[dict[str, Gaussian], Status]:
+        parts, found = series.spec.parts(values), {}
+        x = smooth(series.model, series.z, method=task.method, resolution=task.data.resolution)
+        for name, (states, H, offset) in parts.items():
             P, unknown = x.cov[:, states, states], x.diffuse[:, None, states]
             cov = H @ jnp.where(jnp.isinf(P), 0, P) @ H.mT
             flat = ((H != 0) & unknown).any(-1)[..., None] & np.eye(H.shape[-2], dtype=bool)

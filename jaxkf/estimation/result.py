@@ -10,16 +10,21 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxkf.core.arrays import check_count, namespace
+from jaxkf.core import limits
+from jaxkf.core.limits import check_count, check_size
+from jaxkf.core.ownership import owned
 from jaxkf.core.precision import transformed
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, raise_failure
-from jaxkf.core.tables import Labels, index_after
+from jaxkf.data.arrays import namespace
+from jaxkf.data.labels import Labels
+from jaxkf.data.time_axis import as_clock
+from jaxkf.data.timeline import Timeline
 from jaxkf.estimation import diagnostics, paths, summary
-from jaxkf.estimation.data import Data, Inputs, as_inputs, read
+from jaxkf.estimation.data import Data, Inputs, read, read_inputs
 from jaxkf.estimation.paths import FittedForecast, Labelled
 from jaxkf.estimation.search import Search
-from jaxkf.estimation.spec import Absent
+from jaxkf.estimation.spec import Absent, Future, Spec
 from jaxkf.estimation.task import Settings, Task
 from jaxkf.estimation.uncertainty import Uncertainty, assess
 from jaxkf.kalman.filter import States
@@ -71,9 +76,12 @@ class FitResult(Record):
     iterations: Int[Array, "*B"]
     status: Status
     _values: Any
+    _spec: Spec
+    """The family as the user gave it. That of the task has its regressors cut to the series."""
     _task: Task
     _origin: Origin | Assessed
     _labels: Labels = eqx.field(static=True)
+    _input_columns: tuple[Any, ...] = eqx.field(static=True, default=())
 
     def _shown(self) -> dict[str, Any]:
         return {"params": self.params} | {k: v for k, v in super()._shown().items() if k != "model"}
@@ -141,8 +149,16 @@ class FitResult(Record):
         return paths.residuals(self._runnable, self._values)
 
     def ljung_box(self, lags: int = 10) -> diagnostics.Test:
-        """Test each column's residuals for autocorrelation, on `lags` degrees of freedom."""
-        return diagnostics.ljung_box(self.residuals, check_count(lags, "lags"))
+        """Test each column's residuals for autocorrelation up to this lag.
+
+        The degrees of freedom are `lags` less the AR and MA coefficients that were estimated at
+        those lags.
+        """
+        lags = check_count(lags, "lags", most=max(self._task.data.z.shape[1] - 1, 10))
+        fitted = self._spec.lagged_terms(lags)
+        if lags <= fitted:
+            raise ValueError(f"lags must be more than the model's {fitted} ARMA terms; got {lags}.")
+        return diagnostics.ljung_box(self.residuals, lags, fitted)
 
     def jarque_bera(self) -> diagnostics.Test:
         """Test each column's residuals for normality."""
@@ -163,30 +179,48 @@ class FitResult(Record):
         """The measurements after the end of each series.
 
         Args:
-            steps: how many; by default, the length of `times` or `regressors`.
-            regressors: their future rows, for a model with a regression.
+            steps: how many; by default, as many as `times` or `regressors` has after the data.
+            regressors: their future rows, for a model with a regression. A table's rows are
+                matched by date and its columns by name, if it has them.
             times: the future times, for a model at irregular times.
             inputs: for a `build` function with inputs, those of the T + steps rows.
         """
-        given = _given(regressors=regressors, times=times)
-        steps = check_count(
-            len(next(iter(given.values()))) if steps is None and given else steps, "steps"
+        given, data, labels = (
+            _given(regressors=regressors, times=times),
+            self._runnable.data,
+            self._labels,
         )
-        task = self._runnable
-        task = dataclasses.replace(task, spec=task.spec.with_series(given, steps, append=True))
+        timeline = data.timeline(labels)
+        if steps is None and given:
+            steps = len(times) if times is not None else timeline.rows_after(regressors)
+        steps = check_count(steps, "steps", most=limits.STEPS)
+        n, m = (self.model.A.shape or (1,))[-1], data.z.shape[-1]
+        check_size(len(data.z) * steps * (n * n + n + m * m + m), f"steps={steps}")
+        ahead = timeline.following(steps, times)
         if inputs is not None:
-            inputs = as_inputs(inputs, task.data.mode, len(task.data.z))
-            task = dataclasses.replace(task, data=dataclasses.replace(task.data, inputs=inputs))
-        found, index = paths.forecasts(task, self._values, steps=steps), self._labels.index
+            whole = (
+                labels.index.append(ahead.indexes[0])
+                if data.mode == "one" and labels.index is not None
+                else None
+            )
+            data = self._with_inputs(data, dataclasses.replace(labels, index=whole), inputs)
+        task = Task.of(
+            self._spec.captured(data), data, timeline, self._task.method, Future(ahead, given)
+        )
+        found = paths.forecasts(task, self._values, steps=steps)
         self._raise(found.status)
-        if times is not None:
-            index = times if hasattr(times, "dtype") else np.asarray(times)
-        elif isinstance(index, tuple):
-            index = tuple(index_after(own, steps) for own in index)
-        elif index is not None:
-            index = index_after(index, steps)
-        labels = self._labels if index is None else Labels(index, self._labels.columns)
+        if labels.index is not None:
+            dated = ahead if labels.matched else Timeline(labels.index, ()).following(steps, times)
+            index = dated.indexes if isinstance(labels.index, tuple) else dated.indexes[0]
+            labels = dataclasses.replace(labels, index=index)
+        elif times is not None:
+            labels = dataclasses.replace(labels, index=owned(as_clock(times)))
         return FittedForecast(found.mean, found.cov, labels, found.status, found.state)
+
+    def _with_inputs(self, data: Data, labels: Labels, inputs: Any) -> Data:
+        return dataclasses.replace(
+            data, inputs=read_inputs(inputs, data, labels, self._input_columns)
+        )
 
     def components(self) -> dict[str, Labelled]:
         """For a sum of `kf.models`, each one's part of the measurements, given the whole series."""
@@ -199,25 +233,23 @@ class FitResult(Record):
     ) -> "FitResult":
         """The same estimates on other data. The standard errors stay those of the fit."""
         each = self._task.data.mode == "each"
-        data, labels = read(z, inputs, each=each)
+        data, labels = read(z, each=each, like=self._labels)
         if each and len(data.z) != len(self.converged):
             raise ValueError(f"z must hold {len(self.converged)} series; got {len(data.z)}.")
-        names = self._labels.columns
-        if names and labels.columns and len(names) > 1 and names != labels.columns:
-            raise ValueError(f"z must have the columns {names}, in order; got {labels.columns}.")
-        given = _given(regressors=regressors, times=times)
-        spec = self._task.spec.with_series(given, data.z.shape[1], append=False)
-        task = Task(spec.aligned(labels.index), data, self._task.method)
+        data, timeline = self._with_inputs(data, labels, inputs), data.timeline(labels)
+        given, fitted = (
+            _given(regressors=regressors, times=times),
+            self._task.data.timeline(self._labels),
+        )
+        spec = self._spec.reading(given, fitted, timeline).captured(data)
+        task = Task.of(spec, data, timeline, self._task.method)
         model, value, status, count = paths.likelihoods(task, self._values)
         check_index(task, model, labels)
         self._raise(status)
-        changes = {
-            "model": model,
-            "log_likelihood": value,
-            "n_observations": count,
-            "status": status,
-        }
-        return dataclasses.replace(self, **changes, _task=task, _labels=labels)
+        scores = {"log_likelihood": value, "n_observations": count, "status": status}
+        return dataclasses.replace(
+            self, model=model, **scores, _spec=spec, _task=task, _labels=labels
+        )
 
     def _raise(self, status: Status) -> None:
         raise_failure(status, throw=self._task.data.mode != "each")
@@ -235,5 +267,7 @@ def has_own_models(data: Data) -> bool:
 def check_index(task: Task, model: StateSpaceModel, labels: Labels) -> None:
     """Check the spacing of the data's index, or of each member's, for the model that reads it."""
     stacked = has_own_models(task.data)
-    for index in labels.index if isinstance(labels.index, tuple) else [labels.index]:
-        check_spacing(model, index, stacked)
+    if not isinstance(labels.index, tuple):
+        return check_spacing(model, labels.index, stacked)
+    for name, index in zip(labels.series or range(len(labels.index)), labels.index, strict=True):
+        check_spacing(model, index, stacked, f"Series {name!r}")

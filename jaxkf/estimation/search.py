@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxkf.core.arrays import namespace
 from jaxkf.core.precision import Exact, eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.core.transforms import select
+from jaxkf.data.arrays import namespace
 from jaxkf.estimation.coordinates import Layout
 from jaxkf.estimation.phases import Descent, Point, Probing, Sizing
 
@@ -29,21 +29,21 @@ _SIZING, _PROBING, _DESCENT, _DONE = range(4)
 
 
 class Search(eqx.Module, Exact):
-    """The state of a search."""
+    """The state of a search, or of a batch of them."""
 
     best: Point
-    phase: Int[Array, ""]
+    phase: Int[Array, "*batch"]
     sizing: Sizing
     probing: Probing
     descent: Descent
-    before: Float[Array, ""]
+    before: Float[Array, "*batch"]
     """The objective when the last descent began."""
-    deadline: Int[Array, ""]
+    deadline: Int[Array, "*batch"]
     """The iteration at which the scales are measured again."""
-    idle: Int[Array, ""]
+    idle: Int[Array, "*batch"]
     """The iterations in a row that have gained nothing beyond rounding."""
-    iterations: Int[Array, ""]
-    converged: Bool[Array, ""]
+    iterations: Int[Array, "*batch"]
+    converged: Bool[Array, "*batch"]
     status: Status
     """That of the starting point, until a valid point is found."""
 
@@ -69,7 +69,7 @@ class Search(eqx.Module, Exact):
         )
 
     @property
-    def done(self) -> Bool[Array, ""]:
+    def done(self) -> Bool[Array, "*batch"]:
         return self.phase == _DONE
 
 

@@ -5,15 +5,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkf.core.arrays import as_array
+from jaxkf.core.ownership import owned
+from jaxkf.core.precision import working_precision
 from jaxkf.core.printing import Record
+from jaxkf.core.snapshot import Snapshot
 from jaxkf.core.status import Status, first_failure
-from jaxkf.estimation.coordinates import as_parameters
-from jaxkf.estimation.parameters import Covariance, Free, Loading, Positive
+from jaxkf.data.arrays import as_array
+from jaxkf.data.timeline import Timeline
+from jaxkf.estimation.coordinates import as_parameters, shapes_of_values
+from jaxkf.estimation.data import Data
+from jaxkf.estimation.parameters import Covariance, Free, Loading, Positive, with_fixed_as_leaves
 from jaxkf.kalman.model import (
     ARRAYS,
     COVARIANCES,
@@ -36,6 +42,10 @@ class Spec(Record):
     def build(self, params: Any, inputs: Any) -> StateSpaceModel:
         """The model for the values of the parameters, and for one series' inputs if it has any."""
 
+    def other_starts(self, z: Float[Array, "B T m"]) -> list[Any]:
+        """More trees like that of `start`, for a likelihood that often has several maxima."""
+        return []
+
     def check(self, z: Float[Array, "B T m"]) -> Status:
         """Whether this family can be fitted to the measurements."""
         return first_failure()
@@ -52,15 +62,48 @@ class Spec(Record):
         """The family with some of its starting parameters replaced."""
         raise ValueError(f"A {type(self).__name__} takes no params=.")
 
-    def with_series(self, given: dict[str, Any], rows: int, *, append: bool) -> "Spec":
-        """The family with `rows` rows of other regressors or times, or as many more."""
-        if given:
-            raise ValueError(f"This model takes no {' or '.join(given)}.")
+    def may_be_collinear(self) -> bool:
+        """Whether several parameters together could have the effect of another term."""
+        return False
+
+    def lagged_terms(self, lags: int) -> int:
+        """How many estimated coefficients fit the autocorrelations of a column up to this lag."""
+        return 0
+
+    def captured(self, data: Data) -> "Spec":
+        """The family with a snapshot in place of any code of the user's."""
         return self
 
-    def aligned(self, index: Any) -> "Spec":
-        """The family for measurements that have this pandas index."""
+    def reading(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> "Spec":
+        """The family with other regressors or times in place of those that it was fitted with."""
+        refuse_unused(given)
         return self
+
+    def aligned(self, timeline: Timeline, future: "Future | None" = None) -> tuple["Spec", Any]:
+        """The family with its regressors and times cut to the rows of the series, and after them.
+
+        Where those rows differ between the series, they come second, as a tree of inputs.
+        """
+        refuse_unused({} if future is None else future.given)
+        return self, None
+
+    def bound(self, inputs: Any) -> "Spec":
+        """The family with the inputs that `aligned` set apart put back in."""
+        return self
+
+
+class Future(NamedTuple):
+    """The steps of a forecast."""
+
+    timeline: Timeline
+    given: dict[str, Any]
+    """The user's regressors and times. A component takes out what is its own."""
+
+
+def refuse_unused(given: dict[str, Any]) -> None:
+    """Refuse regressors or times that nothing has read."""
+    if given:
+        raise ValueError(f"This model has no use for these {' or '.join(given)}.")
 
 
 class Part(NamedTuple):
@@ -72,17 +115,43 @@ class Part(NamedTuple):
 
 
 class _Function(Spec):
-    function: Callable[..., Any] = eqx.field(static=True)
+    """The user's own `build`. Compiled programs get its snapshot, and never the function."""
+
+    function: Any = eqx.field(static=True)
     params: Any
+    snapshot: Snapshot | None = None
 
     def start(self, z: Array) -> Any:
         return self.params
 
     def build(self, params: Any, inputs: Any) -> StateSpaceModel:
+        assert self.snapshot is not None
+        return self.snapshot(params, inputs)
+
+    def _call(self, params: Any, inputs: Any) -> StateSpaceModel:
         model = self.function(params) if inputs is None else self.function(params, inputs)
         if not isinstance(model, StateSpaceModel):
             raise ValueError(f"build must return a StateSpaceModel; got {type(model).__name__}.")
         return model
+
+    def captured(self, data: Data) -> Spec:
+        row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), data.inputs.tree)
+        with working_precision(self.params, data) as dtype:
+            values = shapes_of_values(self.params, dtype)
+            if self.snapshot is not None and self.snapshot.takes(values, row):
+                return self
+            if self.snapshot is not None and not self.snapshot.still_describes(self._call):
+                raise ValueError(
+                    "Inputs of another shape need build to be called again, but a variable or an "
+                    "array that it reads has changed since the fit. Change it back, or fit again."
+                )
+            return _Function(
+                self.function, self.params, Snapshot.of(self._call, (values, row), dtype)
+            )
+
+    def aligned(self, timeline: Timeline, future: Future | None = None) -> tuple[Spec, Any]:
+        super().aligned(timeline, future)
+        return _Function(None, self.params, self.snapshot), None
 
 
 class FreeArrays(Spec):
@@ -116,8 +185,11 @@ class Absent(Spec):
     def parts(self, params: Any) -> dict[str, Part]:
         self._refuse()
 
-    def with_series(self, given: dict[str, Any], rows: int, *, append: bool) -> Spec:
-        return self._refuse() if given else self
+    def reading(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> Spec:
+        self._refuse()
+
+    def aligned(self, timeline: Timeline, future: Future | None = None) -> tuple[Spec, Any]:
+        return self._refuse() if future is not None and future.given else (self, None)
 
 
 def _holder(model: StateSpaceModel, name: str) -> Callable[[StateSpaceModel], Any]:
@@ -179,7 +251,11 @@ def _parameter(value: Any, name: str, mask: Any, diagonal: bool) -> Any:
 
 
 def as_spec(spec: Any, free: Any, params: Any) -> Spec:
-    """Any of the things that `fit` takes."""
+    """Any of the things that `fit` takes, with its own copy of every array."""
+    return jax.tree.map(owned, with_fixed_as_leaves(_as_spec(spec, free, params)))
+
+
+def _as_spec(spec: Any, free: Any, params: Any) -> Spec:
     given = [name for name, value in (("free", free), ("params", params)) if value is not None]
     if isinstance(spec, StateSpaceModel) and given == ["free"]:
         return FreeArrays(spec, free_arrays(spec, free))

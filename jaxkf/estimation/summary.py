@@ -1,5 +1,6 @@
 """A fit in words and tables."""
 
+import itertools
 import math
 from typing import Any
 
@@ -20,7 +21,7 @@ def _table(rows: list[list[str]]) -> list[str]:
     return ["  ".join(row).rstrip() for row in aligned]
 
 
-def _entries(tree: Any, lead: int) -> dict[str, Any]:
+def entries(tree: Any, lead: int) -> dict[str, Any]:
     """Each number of a tree by name, keeping `lead` axes."""
     found = {}
     for path, leaf in jax.tree.leaves_with_path(eqx.filter(tree, eqx.is_array)):
@@ -38,7 +39,7 @@ def of_one(result: Any) -> Text:
     if not result.status.ok:
         return Text(f"The fit failed. {result.status.message}")
     trees = result.params, result.std_errors, result.on_boundary, result.identified
-    values, errors, edge, identified = (_entries(tree, 0) for tree in trees)
+    values, errors, edge, identified = (entries(tree, 0) for tree in trees)
     rows = [["parameter", "estimate", "std. error", ""]]
     for name, error in errors.items():
         note = "on the boundary" if edge[name] else "" if identified[name] else "not identified"
@@ -52,12 +53,18 @@ def of_one(result: Any) -> Text:
         *_table(rows),
     ]
     if np.ndim(result.residuals) == 2:
-        tests = np.transpose([*result.ljung_box(), *result.jarque_bera()])
+        # Ten lags, or more if the ARMA terms would leave fewer than three degrees of freedom.
+        lags = next(k for k in itertools.count(10) if k - result._spec.lagged_terms(k) >= 3)
+        lags = min(lags, max(len(result.residuals) - 1, 10))
+        tests = np.transpose([*result.ljung_box(lags), *result.jarque_bera()])
         names = result._labels.columns or [f"column {i}" for i in range(len(tests))]
         rows = [
             [str(name), *(f"{a:.3g}" for a in row)] for name, row in zip(names, tests, strict=True)
         ]
-        lines += ["", *_table([["residuals", "Ljung-Box(10)", "p", "Jarque-Bera", "p"], *rows])]
+        lines += [
+            "",
+            *_table([["residuals", f"Ljung-Box({lags})", "p", "Jarque-Bera", "p"], *rows]),
+        ]
     return Text("\n".join(lines))
 
 
@@ -65,7 +72,7 @@ def of_each(result: Any) -> Text:
     """How the estimates vary over the series."""
     converged, ok = np.asarray(result.converged), np.asarray(result.status.ok)
     rows = [["parameter", "5%", "median", "95%"]]
-    for name, values in _entries(result.params, 1).items() if ok.any() else ():
+    for name, values in entries(result.params, 1).items() if ok.any() else ():
         rows.append([name, *(f"{a:.6g}" for a in np.quantile(values[ok], [0.05, 0.5, 0.95]))])
     counts = f"{converged.sum()} converged, {(ok & ~converged).sum()} did not, {(~ok).sum()} failed"
     return Text("\n".join([f"{len(ok)} series: {counts}", "", *_table(rows)]))

@@ -1,5 +1,6 @@
 """The compiled pieces of a fit: its start, a stretch of its search, and its end."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,16 +12,27 @@ from jaxtyping import Array
 from jaxkf.core.precision import cast, compiled
 from jaxkf.core.status import Cause, Status, failure, first_failure, first_in_batch, nan_unless
 from jaxkf.core.transforms import refuse_derivative
+from jaxkf.data.timeline import Timeline
 from jaxkf.estimation import search
 from jaxkf.estimation.coordinates import Layout, flatten, hide_static, layout, values_at
-from jaxkf.estimation.data import Data
+from jaxkf.estimation.data import Data, Inputs
 from jaxkf.estimation.search import Search
-from jaxkf.estimation.spec import Spec
+from jaxkf.estimation.spec import Future, Spec
 from jaxkf.kalman.likelihood import evaluate
 from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
 from jaxkf.kalman.problem import Method
 
 T = TypeVar("T")
+
+
+class Series(NamedTuple):
+    """One series of a task, with its model."""
+
+    model: StateSpaceModel
+    z: Array
+    length: Array | None
+    """None where the series fills all the rows."""
+    spec: Spec
 
 
 class Task(eqx.Module):
@@ -29,6 +41,20 @@ class Task(eqx.Module):
     spec: Spec
     data: Data
     method: Method = eqx.field(static=True)
+
+    @staticmethod
+    def of(
+        spec: Spec, data: Data, timeline: Timeline, method: Method, future: Future | None = None
+    ) -> "Task":
+        """The task for a family whose regressors and times are still as the user gave them."""
+        spec, rows = spec.aligned(timeline, future)
+        if rows is not None:
+            data = dataclasses.replace(data, inputs=Inputs(rows))
+        return Task(spec, data, method)
+
+    def start(self) -> Any:
+        """The starting parameters of one estimate."""
+        return self.spec.bound(self.data.inputs.tree).start(self.data.z)
 
     def for_each_estimate(self, function: Callable[..., T], *args: Any) -> T:
         """Apply a function to the task of each estimate, and to its row of each argument."""
@@ -43,10 +69,11 @@ class Task(eqx.Module):
         return jax.vmap(alone)(self.data, *args)
 
     def for_each_series(self, function: Callable[..., T], values: Any) -> T:
-        """Apply `function(model, z, length)` to the series of one estimate."""
+        """Apply a function to each `Series` of one estimate."""
 
         def apply(z: Array, length: Array | None, inputs: Any) -> T:
-            return function(cast(self.spec.build(values, inputs), z.dtype), z, length)
+            spec = self.spec.bound(inputs)
+            return function(Series(cast(spec.build(values, inputs), z.dtype), z, length, spec))
 
         series = self.data.z, self.data.lengths, self.data.inputs.tree
         if self.data.mode == "one":
@@ -56,21 +83,21 @@ class Task(eqx.Module):
     def log_likelihood(self, values: Any) -> tuple[Array, Status]:
         """The sum over the series of one estimate."""
         options = {"method": self.method, "resolution": self.data.resolution}
-        value, status = self.for_each_series(lambda m, z, _: evaluate(m, z, **options), values)
+        value, status = self.for_each_series(lambda s: evaluate(s.model, s.z, **options), values)
         return value.sum(), first_in_batch(status)
 
     def model(self, values: Any) -> StateSpaceModel:
         """The model of one estimate; a stack, if its series have inputs of their own."""
         if self.data.inputs.tree is None:
             return cast(self.spec.build(values, None), self.data.z.dtype)
-        return self.for_each_series(lambda model, *_: model, values)
+        return self.for_each_series(lambda series: series.model, values)
 
     def observations(self, values: Any) -> Array:
         """The measured entries of one estimate, less those that its diffuse states use up."""
 
-        def count(model: StateSpaceModel, z: Array, _: Any) -> Array:
-            used = int(prior_of(model).masks(sizes(model).n)[0].sum())
-            return jnp.maximum((~jnp.isnan(z)).sum(dtype=jnp.int32) - used, 0)
+        def count(series: Series) -> Array:
+            used = int(prior_of(series.model).masks(sizes(series.model).n)[0].sum())
+            return jnp.maximum((~jnp.isnan(series.z)).sum(dtype=jnp.int32) - used, 0)
 
         return self.for_each_series(count, values).sum()
 
@@ -92,7 +119,9 @@ def _scattered(key: Array, x: Array, shape: Layout, count: int) -> Array:
 
 
 @compiled
-def begin(task: Task, key: Array | None, *, starts: int) -> tuple[Search, StateSpaceModel]:
+def begin(
+    task: Task, key: Array | None, *, starts: int, by_optimizer: bool
+) -> tuple[Search, StateSpaceModel]:
     """A search for each estimate, or for each of several starts; and the starting model."""
     task = refuse_derivative(
         task,
@@ -101,19 +130,24 @@ def begin(task: Task, key: Array | None, *, starts: int) -> tuple[Search, StateS
     )
 
     def one(task: Task) -> tuple[Search, StateSpaceModel]:
-        z, tree = task.data.z, task.spec.start(task.data.z)
+        z, tree = task.data.z, task.start()
         x, shape = flatten(tree).astype(z.dtype), layout(tree)
         values = values_at(tree, x)
+        # A network that an optimizer trains may well have more weights than there are data.
+        needed = 1 if by_optimizer else len(x)
         status = first_failure(
             failure(Cause.INFINITE, jnp.isinf(z).any((0, 2)), "z"),
-            failure(Cause.NO_DATA, task.observations(values) == 0),
+            failure(Cause.NO_DATA, task.observations(values) < needed),
             task.spec.check(z),
         )
+        others = [] if by_optimizer else task.spec.bound(task.data.inputs.tree).other_starts(z)
+        points = jnp.stack([x, *(flatten(other).astype(z.dtype) for other in others)])
+        if starts > 1:
+            random = _scattered(jax.random.key(0) if key is None else key, x, shape, starts)
+            points = jnp.concatenate([points, random[1:]])
         start = lambda x: Search.begin(x, shape).failed(status)  # noqa: E731
-        if starts == 1:
-            return start(x), task.model(values)
-        points = _scattered(jax.random.key(0) if key is None else key, x, shape, starts)
-        return jax.vmap(start)(points), task.model(values)
+        state = start(x) if len(points) == 1 else jax.vmap(start)(points)
+        return state, task.model(values)
 
     return task.for_each_estimate(one)
 
@@ -125,7 +159,7 @@ def advance(task: Task, state: Search, settings: Settings) -> Search:
     def one(task: Task, state: Search) -> Search:
         if state.phase.ndim:
             return jax.vmap(one, (None, 0))(task, state)
-        tree = task.spec.start(task.data.z)
+        tree = task.start()
 
         def objective(x: Array) -> tuple[Array, Status]:
             value, status = task.log_likelihood(values_at(tree, x))
@@ -155,7 +189,7 @@ def finish(task: Task, state: Search) -> Estimate:
         if state.phase.ndim:
             best = jnp.argmin(state.best.f)
             state = jax.tree.map(lambda a: a[best], state)
-        values = values_at(task.spec.start(task.data.z), state.best.x)
+        values = values_at(task.start(), state.best.x)
         found = hide_static(values), task.model(values), -state.best.f
         return Estimate(state, *nan_unless(state.status.ok, found), task.observations(values))
 

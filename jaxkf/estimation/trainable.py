@@ -21,7 +21,7 @@ def trainable(model: T, free: Any = None) -> T:
     """A tree of unconstrained arrays that `unwrap` turns into a valid model, whatever they hold.
 
     `free` is as for `fit`; for a mixture it names any of its arrays, and by default all. The
-    other arrays get a zero gradient, so only weight decay can move them.
+    other arrays keep their values, even under an optimizer with weight decay.
 
     >>> import jaxkf as kf
     >>> tree = kf.trainable(kf.StateSpaceModel(A=1, H=1, Q=4, R=1, P0=1), free=("A", "Q"))

@@ -13,8 +13,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from jaxkf.core.arrays import namespace
 from jaxkf.core.precision import compiled, eps, transformed
+from jaxkf.data.arrays import namespace
 from jaxkf.estimation.coordinates import margins, only_parameters, unflatten
 from jaxkf.estimation.driver import run
 from jaxkf.estimation.search import Search
@@ -56,9 +56,9 @@ def _assess(task: Task, state: Search, gradients: Array) -> Uncertainty:
     return task.for_each_estimate(_assess_one, state, gradients)
 
 
-def _assess_one(task: Task, state: Search, gradients: Float[Array, "2*p p"]) -> Uncertainty:
+def _assess_one(task: Task, state: Search, gradients: Float[Array, "directions p"]) -> Uncertainty:
     tree, x, scale = (
-        only_parameters(task.spec.start(task.data.z)),
+        only_parameters(task.start()),
         state.best.x,
         state.probing.scale,
     )

@@ -10,12 +10,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks
-from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.linalg import Matrix, diagonal, eye, mm, symmetric, tr
 from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
 from jaxkf.core.transforms import any_member, map_chunks, select
+from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.kalman.model import Diagonal, full_shape
 from jaxkf.kalman.system import checked, checked_covariance
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxkf.core.arrays import check_count
+from jaxkf.core import limits
 from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, nan_unless, raise_failure
 from jaxkf.kalman import diffuse
@@ -41,7 +42,8 @@ def forecast(
     (array([4., 2.]), array([1.  , 1.25]))
     """
     z, resolution = as_series(model, z)
-    steps = check_count(steps, "steps")
+    steps, (n, m, _) = check_count(steps, "steps", most=limits.STEPS), sizes(model)
+    check_size(steps * (n * n + n + m * m + m), f"steps={steps}")
     result = _compiled(model, z, None, steps=steps, method=method, resolution=resolution)
     raise_failure(result.status, throw)
     return result

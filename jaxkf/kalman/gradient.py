@@ -49,7 +49,7 @@ def evidence(health: Health, e: Matrix, observed: Matrix) -> tuple[Evidence, dif
     return Evidence(value, health, e[..., -1:, :]), solution
 
 
-def differentiable(steps: Steps, start: Moments) -> dict[str, Matrix]:
+def differentiable(steps: Steps, start: Moments) -> dict[str, Any]:
     """The arrays that have a gradient, by name."""
     A, c, Q, H, R, y, _ = steps
     return {"A": A, "c": c, "Q": Q.cov, "H": H, "R": R.cov, "y": y, "x": start.x, "P": start.P.cov}

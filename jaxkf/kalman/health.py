@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.linalg import Matrix, diagonal, mm
@@ -47,7 +48,7 @@ def log_determinant(pivots: Matrix, observed: Matrix) -> Matrix:
     return terms.reshape(-1, 1, 1, terms.shape[-1]).sum(0)
 
 
-def swamped(health: Health, H: Matrix, observed: Matrix) -> Matrix:
+def swamped(health: Health, H: Matrix, observed: Matrix) -> Array:
     """Which innovations have no variance, or too little to stand out from rounding."""
     floor = mm(jnp.abs(H), health.floor)
     return (observed > 0) & ((health.pivots <= 0) | (floor > _TOLERATED * jnp.sqrt(health.pivots)))

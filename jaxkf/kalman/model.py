@@ -5,8 +5,10 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from jaxkf.core.arrays import as_array
 from jaxkf.core.printing import Record
+from jaxkf.data.arrays import own_array
+from jaxkf.data.labels import Labels, is_pandas
+from jaxkf.data.time_axis import check_order
 
 TRANSITION = ("A", "W", "Q", "state_offset")
 MEASUREMENT = ("H", "U", "R", "measurement_offset")
@@ -22,7 +24,7 @@ class Diagonal(Record):
     variances: Any
 
     def __init__(self, variances: Any) -> None:
-        self.variances = as_array(variances, "Diagonal")
+        self.variances = own_array(variances, "Diagonal")
 
 
 class Prior(Record):
@@ -135,7 +137,12 @@ def as_field(value: Any, name: str) -> Any:
     """One of a model's arrays, as the model stores it."""
     if isinstance(value, Diagonal) and name not in COVARIANCES:
         raise ValueError(f"Diagonal declares a covariance (Q, R or P0); give {name} as a matrix.")
-    return value if value is None or isinstance(value, Diagonal) else as_array(value, name)
+    if value is None or isinstance(value, Diagonal):
+        return value
+    # A model keeps no labels, so the rows of a table over time must already be in order.
+    if is_pandas(value) and name.endswith("offset") and value.ndim == 2:
+        check_order(Labels.of(value).index, name)
+    return own_array(value, name)
 
 
 def _as_mask(mask: Any, name: str) -> Mask:

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkf.core.arrays import as_array
 from jaxkf.core.linalg import Matrix
 from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
-from jaxkf.core.tables import Labels, spacing
+from jaxkf.data.arrays import as_array
+from jaxkf.data.labels import Labels
+from jaxkf.data.time_axis import check_even, check_order
 from jaxkf.kalman.model import Diagonal, StateSpaceModel, check_steps, full_shape, prior_of
 from jaxkf.kalman.start import (
     Moments,
@@ -73,11 +74,12 @@ def as_series(model: StateSpaceModel, z: Any) -> tuple[Any, float]:
     return as_measurements(z)
 
 
-def check_spacing(model: StateSpaceModel, index: Any, stack: int = 0) -> None:
-    """A pandas index must be evenly spaced, unless the transition varies to suit it."""
-    shapes = (full_shape(getattr(model, name), name) for name in ("A", "W", "Q"))
-    if index is not None and all(len(shape) <= 2 + stack for shape in shapes):
-        spacing(index)
+def check_spacing(model: StateSpaceModel, index: Any, stack: int = 0, name: str = "z") -> None:
+    """An index must be sorted. It must be evenly spaced too, unless the transition varies."""
+    if index is not None:
+        shapes = (full_shape(getattr(model, array), array) for array in ("A", "W", "Q"))
+        varies = any(len(shape) > 2 + stack for shape in shapes)
+        (check_order if varies else check_even)(index, name)
 
 
 def choose(method: Method, steps: int) -> str:

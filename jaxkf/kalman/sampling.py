@@ -1,12 +1,14 @@
 """Random paths, from the model alone or given measurements."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkf.core.arrays import check_count, optional_array
+from jaxkf.core import limits
+from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.linalg import Matrix, mm, square_root
 from jaxkf.core.precision import as_key, compiled
 from jaxkf.core.status import (
@@ -18,6 +20,7 @@ from jaxkf.core.status import (
     nan_unless,
     raise_failure,
 )
+from jaxkf.data.arrays import optional_array
 from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of, sizes
 from jaxkf.kalman.problem import Method, as_series, series_shape
 from jaxkf.kalman.recurrences import recur
@@ -50,7 +53,8 @@ def simulate(
     >>> kf.simulate(model, 3, key=jax.random.key(0), start=1)[0].ravel()
     array([2., 4., 8.])
     """
-    steps, start = check_count(steps, "steps"), optional_array(start, "start")
+    steps, start = check_count(steps, "steps", most=limits.DRAWS), optional_array(start, "start")
+    check_size(steps * sum(sizes(model)[:2]), f"steps={steps}")
     paths, status = _simulate(model, start, as_key(key), steps=steps)
     raise_failure(status, throw)
     return paths
@@ -71,7 +75,8 @@ def sample_posterior(
     are positive definite.
     """
     z, resolution = as_series(model, z)
-    samples = None if samples is None else check_count(samples, "samples")
+    samples = None if samples is None else check_count(samples, "samples", most=limits.DRAWS)
+    check_size((samples or 0) * math.prod(z.shape[:1]) * sizes(model).n, f"samples={samples}")
     paths, status = _sample(
         model, z, as_key(key), samples=samples, method=method, resolution=resolution
     )

@@ -28,7 +28,7 @@ from jaxkf.kalman.step import Covariance
 class SmootherResult(States):
     """Each state given all the measurements: `mean` (T, n) and `cov` (T, n, n)."""
 
-    cross_cov: Float[Array, "T-1 n n"]
+    cross_cov: Float[Array, "pairs n n"]
     """Row t is Cov(x[t+1], x[t])."""
     log_likelihood: Float[Array, ""]
     status: Status

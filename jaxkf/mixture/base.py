@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxkf.core import checks
-from jaxkf.core.arrays import as_array, check_count, optional_array
+from jaxkf.core import checks, limits
+from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import as_key, compiled
 from jaxkf.core.printing import Record
 from jaxkf.core.status import (
@@ -22,6 +22,8 @@ from jaxkf.core.status import (
     nan_unless,
     raise_failure,
 )
+from jaxkf.data.arrays import as_array, optional_array
+from jaxkf.data.series import rows_like
 from jaxkf.mixture import partition
 from jaxkf.mixture.moments import Expectation, Moments, Product, normalize, outer
 from jaxkf.mixture.samples import Chunk, Data, Samples, columns, fold, map_rows
@@ -148,13 +150,12 @@ class Mixture(Record):
             if (value is None) == (name == cls._needs):
                 verb = "needs" if value is None else "takes no"
                 raise ValueError(f"{cls.__name__}.init {verb} {name}.")
-        model, status = initial(
-            data,
-            jax.random.key(0) if key is None else as_key(key),
-            cls=cls,
-            K=check_count(n_components, "n_components"),
-            n_factors=0 if n_factors is None else check_count(n_factors, "n_factors"),
-        )
+        K = check_count(n_components, "n_components", most=max(limits.COMPONENTS, len(data.X)))
+        d = 0 if n_factors is None else check_count(n_factors, "n_factors", most=limits.FACTORS)
+        shape = data.X.shape[1:]
+        check_size(K * math.prod(shape) * (d or shape[-1]), f"n_components={K}")
+        key = jax.random.key(0) if key is None else as_key(key)
+        model, status = initial(data, key, cls=cls, K=K, n_factors=d)
         raise_failure(status, throw)
         return model
 
@@ -176,7 +177,10 @@ class Mixture(Record):
         self, n_samples: int, *, key: Any, features: Any = None, throw: bool = True
     ) -> Float[Array, "n_samples *shape"]:
         """Random samples. A `PGMM` needs `features`, either (q,) or (n_samples, q)."""
-        count, features = check_count(n_samples, "n_samples"), optional_array(features, "features")
+        count = check_count(n_samples, "n_samples", most=limits.DRAWS)
+        each = math.prod(self.weights.shape[:-1] + self.sample_shape)
+        check_size(count * each, f"n_samples={count}")
+        features = optional_array(features, "features")
         X, status = _sample(self, as_key(key), features, count=count)
         raise_failure(status, throw)
         return X
@@ -230,7 +234,14 @@ def fit_shares(
 
 def _log_density(model: Mixture) -> Callable[[Array], Array]:
     logits = model._logits()
-    return lambda x: normalize(logits(x))[1]
+
+    def log_density(x: Array) -> Array:
+        # Far enough out a squared distance overflows, and the density is zero to any precision.
+        near = (each := logits(x)) > -jnp.inf
+        each = jnp.where(near, each, jnp.where(near.any(0), -jnp.inf, 0))
+        return jnp.where(near.any(0), normalize(each)[1], -jnp.inf)
+
+    return log_density
 
 
 def _responsibilities(model: Mixture) -> Callable[[Array], Array]:
@@ -242,6 +253,8 @@ def for_each_sample(
     model: Any, prepare: Callable[[Any], Callable[[Array], T]], X: Any, features: Any, throw: bool
 ) -> T:
     """Check X, and give it by chunks to the function that `prepare` makes of the model."""
+    if getattr(features, "ndim", None) == 2:
+        features = rows_like(X, features, "features")
     X, features = as_array(X, "X"), optional_array(features, "features")
     found, status = _for_each_sample(model, X, features, prepare=prepare)
     raise_failure(status, throw)
@@ -273,6 +286,7 @@ def _for_each_sample(model: Mixture, X: Array, features: Array | None, *, prepar
             status,
             failure(Cause.NOT_FINITE, bad[..., :D], "X"),
             failure(Cause.NOT_FINITE, bad[..., D:], "features"),
+            failure(Cause.OVERFLOW, jnp.isnan(jax.tree.leaves(found)[0]), "X"),
         )
 
     return over_stack(single, model, X, feature_rows(model, features, X.shape[: -len(shape)]))

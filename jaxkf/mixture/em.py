@@ -10,11 +10,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxkf.core.arrays import check_count, non_negative
+from jaxkf.core import limits
+from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import as_key, compiled, transformed
 from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import ConvergenceWarning, Status, raise_failure
 from jaxkf.core.transforms import refuse_derivative
+from jaxkf.data.arrays import non_negative
 from jaxkf.mixture import loop, streamed
 from jaxkf.mixture.base import Mixture, initial
 from jaxkf.mixture.loop import EMResult, EMStep, M, Setting, State
@@ -63,7 +65,9 @@ def em(
     array([0.1, 0.9])
     """
     data = as_samples(Data(X, sample_weights, features))
-    max_iter, n_init = check_count(max_iter, "max_iter"), check_count(n_init, "n_init")
+    max_iter = check_count(max_iter, "max_iter", most=limits.EM_ITERATIONS)
+    n_init = check_count(n_init, "n_init", most=limits.STARTS)
+    check_size(n_init * max_iter, f"The histories of n_init={n_init} and max_iter={max_iter}")
     options = _options(start, reg, tol)
     starts = start
     if n_init > 1:

@@ -8,13 +8,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks, quaternions
-from jaxkf.core.arrays import as_array
 from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangularize
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.printing import Record
 from jaxkf.core.quaternions import Order
 from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
+from jaxkf.data.arrays import as_array, own_array
 
 
 class Frames(Record):
@@ -34,7 +34,7 @@ class Frames(Record):
 
     def __init__(self, A: Any, b: Any) -> None:
         A = A.as_matrix() if hasattr(A, "as_matrix") else A
-        self.A, self.b = as_array(A, "A"), as_array(b, "b")
+        self.A, self.b = own_array(A, "A"), own_array(b, "b")
         _steps(self)
 
     @staticmethod

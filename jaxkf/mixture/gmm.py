@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks
-from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
 from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
+from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.mixture.base import Mixture, over_stack
 from jaxkf.mixture.frames import Frames, checked, product
 from jaxkf.mixture.full import Factored, FullMixture, as_diagonal

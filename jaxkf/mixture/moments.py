@@ -32,7 +32,7 @@ def log_weights(weights: Array) -> Array:
     return jnp.where(weights > 0, jnp.log(jnp.where(weights > 0, weights, 1)), -jnp.inf)
 
 
-def normalize(logits: Float[Array, "K c"]) -> tuple[Float[Array, "K c"], Float[Array, " c"]]:
+def normalize(logits: Float[Array, "K *c"]) -> tuple[Float[Array, "K *c"], Float[Array, "*c"]]:
     """The responsibilities h (49), and the logarithm of their denominator."""
     top = lax.stop_gradient(logits).max(0)
     terms = jnp.exp(logits - top)

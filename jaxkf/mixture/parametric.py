@@ -12,9 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks
-from jaxkf.core.arrays import as_array
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure, together
+from jaxkf.data.arrays import as_array
 from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.full import Factored, as_diagonal, full_rank, ridged, scatter, variances_of
 from jaxkf.mixture.gmm import GMM
@@ -88,16 +88,16 @@ class PGMM(Mixture):
         )
         return type(self)(*arrays), status
 
-    def _shifted(self, offset: Float[Array, "1 D+q"]) -> Self:
+    def _shifted(self, offset: Float[Array, "1 columns"]) -> Self:
         (D,) = self.sample_shape
         constant = self._means(-offset[0, D:]) + offset[0, :D]
         return type(self)(self.weights, self.maps.at[..., -1].set(constant), self.covs)
 
-    def _residuals(self, x: Float[Array, "1 D+q c"]) -> Float[Array, "K 1 D c"]:
+    def _residuals(self, x: Float[Array, "1 columns c"]) -> Float[Array, "K 1 D c"]:
         (D,) = self.sample_shape
         return (x[0, :D] - self.maps[..., :-1] @ x[0, D:] - self.maps[..., -1:])[:, None]
 
-    def _moments(self, h: Float[Array, "K c"], x: Float[Array, "1 D+q c"]) -> Moments:
+    def _moments(self, h: Float[Array, "K c"], x: Float[Array, "1 columns c"]) -> Moments:
         features = x[:, -self.n_features :]
         features = jnp.broadcast_to(features, (len(h), *features.shape))
         return weighted(h, jnp.concatenate([self._residuals(x), features], 2))

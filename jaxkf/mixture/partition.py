@@ -52,7 +52,7 @@ def by_distance(key: Array, data: Data, survey: Survey, K: int) -> Partition:
     P, D = len(survey.centre), data.X.shape[-1]
     precision = 1 / survey.variances[:, :D, None]
 
-    def distances(centres: Float[Array, "k P D"], x: Float[Array, "P D c"]) -> Float[Array, "k c"]:
+    def distances(centres: Float[Array, "k P D"], x: Float[Array, "P _ c"]) -> Float[Array, "k c"]:
         return ((x[:, :D] - centres[..., None]) ** 2 * precision).sum((1, 2))
 
     def nearest(centres: Array) -> Partition:

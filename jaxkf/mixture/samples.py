@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.platform import groups_of, on_cpu
 from jaxkf.core.transforms import in_groups, map_chunks, with_derivative
+from jaxkf.data.arrays import as_array
+from jaxkf.data.series import rows_like
 
 T = TypeVar("T")
 
@@ -28,8 +29,10 @@ class Data(NamedTuple):
     phase: Any = None
 
     def as_arrays(self) -> "Data":
-        """Convert the arrays, and check that their rows match."""
-        data = Data(as_array(self.X, "X"), *map(optional_array, self[1:], self._fields[1:]))
+        """Convert the arrays, and match their rows: by label, where they and X have an index."""
+        given = zip(self[1:], self._fields[1:], strict=True)
+        others = (None if a is None else rows_like(self.X, a, name) for a, name in given)
+        data = Data(as_array(self.X, "X"), *others)
         if data.X.ndim < 2:
             raise ValueError(
                 f"X must have a row for each sample; got shape {data.X.shape}. For one column, "

@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkf.core.arrays import as_array
 from jaxkf.core.status import Cause, Status, failure
+from jaxkf.data.arrays import own_array
 from jaxkf.mixture.samples import Data
 
 
 def as_weights(weights: Any) -> Any:
     """Mixing weights as an array."""
-    weights = as_array(weights, "weights")
+    weights = own_array(weights, "weights")
     if weights.ndim == 0 or weights.shape[-1] == 0:
         raise ValueError(f"weights must have shape (K,) with K > 0; got {weights.shape}.")
     return weights
@@ -20,7 +20,7 @@ def as_weights(weights: Any) -> Any:
 
 def shaped(value: Any, name: str, axes: tuple[int | str, ...], fitting: str) -> Any:
     """An array with the given axes; one that is given by name may have any length but 0."""
-    array = as_array(value, name)
+    array = own_array(value, name)
     if array.ndim != len(axes) or not all(
         n == axis or (isinstance(axis, str) and n > 0)
         for n, axis in zip(array.shape, axes, strict=True)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxkf.core.precision import transformed
+from jaxkf.data.labels import Labels, match_columns
 from jaxkf.mixture.samples import Data
 
 _BLOCK_BYTES = 2**23
@@ -22,9 +23,9 @@ class Stream:
         """Known after the first pass."""
 
     def _chunks(self) -> Iterator[Data]:
-        layout, rows = None, 0
+        layout, rows, columns = None, 0, {}
         for number, item in enumerate(self._read()):
-            chunk = _as_chunk(item, number)
+            chunk = _as_chunk(item, number, columns)
             shapes = {name: a.shape[1:] for name, a in chunk._asdict().items() if a is not None}
             if shapes != (layout := layout or shapes):
                 raise ValueError(
@@ -93,7 +94,8 @@ def _join(parts: list[Data]) -> Data:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *parts)
 
 
-def _as_chunk(item: Any, number: int) -> Data:
+def _as_chunk(item: Any, number: int, columns: dict[str, Any]) -> Data:
+    """One chunk as arrays. `columns` keeps the first names seen, whose order later ones take."""
     named = dict(item) if isinstance(item, Mapping) else {"X": item}
     if isinstance(item, tuple) or not {"X"} <= set(named) <= set(Data._fields):
         raise ValueError(
@@ -101,7 +103,12 @@ def _as_chunk(item: Any, number: int) -> Data:
             f"{', '.join(Data._fields[1:])}."
         )
     try:
-        return jax.tree.map(np.asarray, Data(**named).as_arrays())
+        arrays = jax.tree.map(np.asarray, Data(**named).as_arrays())._asdict()
+        for name in {"X", "features"} & set(named):
+            if (own := Labels.of(named[name]).columns) is not None:
+                order = match_columns(columns.setdefault(name, own), own, name)
+                arrays[name] = arrays[name][:, order]
+        return Data(**arrays)
     except ValueError as error:
         raise ValueError(f"Chunk {number}: {error}") from None
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkf.core.arrays import check_count
+from jaxkf.core import limits
+from jaxkf.core.limits import check_count
 from jaxkf.estimation.parameters import Covariance, InvertibleMA, Positive, StationaryAR
 from jaxkf.models.component import Block, Component, check_one_column
 from jaxkf.models.statistics import autocovariances, centred, mean, variance
@@ -50,17 +51,28 @@ class _Sarima(Component):
     seasonal: tuple[int, ...] = eqx.field(static=True)
     constant: bool = eqx.field(static=True)
 
-    def _lags(self) -> list[int]:
+    def _differences(self) -> list[int]:
         """The lag of each difference."""
         return [1] * self.order[1] + [self.seasonal[3]] * self.seasonal[1]
 
+    def lags(self) -> dict[str, np.ndarray]:
+        (p, _, q), (P, _, Q, s) = self.order, self.seasonal
+        terms = {"ar": (p, 1), "ma": (q, 1), "seasonal_ar": (P, s), "seasonal_ma": (Q, s)}
+        return {name: step * np.arange(1, k + 1) for name, (k, step) in terms.items() if k}
+
+    def frequencies(self) -> list[float]:
+        return sorted({k / lag for lag in self._differences() for k in range(lag // 2 + 1)})
+
+    def coefficients(self) -> int:
+        return int(self.constant)
+
     def _differenced(self, z: Any) -> Any:
-        return functools.reduce(lambda z, lag: z[:, lag:] - z[:, :-lag], self._lags(), z)
+        return functools.reduce(lambda z, lag: z[:, lag:] - z[:, :-lag], self._differences(), z)
 
     def reduced(self, z: np.ndarray) -> tuple[Self, np.ndarray]:
         seen = np.isfinite(z)
         # Differences lose nothing only if no measurement follows a gap.
-        if (seen[:, 1:] > seen[:, :-1]).any() or not 0 < sum(self._lags()) < z.shape[1]:
+        if (seen[:, 1:] > seen[:, :-1]).any() or not 0 < sum(self._differences()) < z.shape[1]:
             return self, z
         (p, _, q), (P, _, Q, s) = self.order, self.seasonal
         return dataclasses.replace(self, order=(p, 0, q), seasonal=(P, 0, Q, s)), self._differenced(
@@ -71,7 +83,7 @@ class _Sarima(Component):
         check_one_column(z, "sarima")
         (p, _, q), (P, _, Q, s), w = self.order, self.seasonal, self._differenced(z)
         # Without a constant, the AR part must carry any drift.
-        e = jnp.nan_to_num(w) if self._lags() and not self.constant else centred(w)
+        e = jnp.nan_to_num(w) if self._differences() and not self.constant else centred(w)
         gamma = autocovariances(e, max(p, s * P))
         found: dict[str, Any] = {"variance": Positive(0.7 * variance(w, variance(z))[0])}
         for prefix, ar, ma, step in (("", p, q, 1), ("seasonal_", P, Q, s)):
@@ -91,7 +103,7 @@ class _Sarima(Component):
             return _product(_polynomial(plain, 1), _polynomial(seasonal, self.seasonal[3]))
 
         phi, theta = -polynomial("ar", -1)[1:], polynomial("ma", 1)
-        differences = (np.r_[1, np.zeros(lag - 1), -1] for lag in self._lags())
+        differences = (np.r_[1, np.zeros(lag - 1), -1] for lag in self._differences())
         delta = -functools.reduce(np.convolve, differences, np.ones(1))[1:]
         # Harvey's r states of the ARMA part, then the series' last k values.
         r, k = max(len(phi), len(theta)), len(delta)
@@ -117,6 +129,9 @@ def sarima(order: Any, seasonal: Any = None, constant: bool = False) -> Componen
         raise ValueError(f"order is (p, d, q) and seasonal (P, D, Q, s); got {order}, {seasonal}.")
     order, orders = (tuple(check_count(k, "An order", 0) for k in a) for a in (order, seasonal[:3]))
     period = check_count(seasonal[3], "The seasonal period", 2) if any(orders) else 1
+    (p, d, q), (P, D, Q) = order, orders
+    states = max(p + period * P, q + period * Q + 1) + d + period * D
+    check_count(states, "The number of states that these orders need", most=limits.STATES)
     return _Sarima(order, (*orders, period), bool(constant))
 
 
@@ -139,6 +154,9 @@ class _Var(Component):
         }
         return found | ({"mean": mean(z)} if self.constant else {})
 
+    def lags(self) -> dict[str, np.ndarray]:
+        return {"ar": np.arange(1, self.order + 1)}
+
     def block(self, p: dict[str, Array]) -> Block:
         m, k = len(p["covariance"]), self.order * len(p["covariance"])
         A = jnp.vstack([jnp.hstack(list(p["ar"])), jnp.eye(k - m, k, dtype=p["ar"].dtype)])
@@ -152,4 +170,4 @@ def var(order: int = 1, constant: bool = True) -> Component:
 
     Parameters: `var.ar` (order, m, m), `var.covariance`, and with `constant`, `var.mean`.
     """
-    return _Var(check_count(order, "order"), bool(constant))
+    return _Var(check_count(order, "order", most=limits.STATES), bool(constant))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from typing import Any, Self
 
 import equinox as eqx
@@ -9,11 +10,41 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkf.core.arrays import as_array, check_count, namespace, require
-from jaxkf.core.tables import seconds
+from jaxkf.core.limits import check_count
+from jaxkf.core.ownership import owned
+from jaxkf.data.arrays import as_array, namespace, require
+from jaxkf.data.labels import Labels, Unseen, is_labelled
+from jaxkf.data.time_axis import as_clock, as_index, following, seconds, step_of
+from jaxkf.data.timeline import Timeline
 from jaxkf.estimation.parameters import Positive
+from jaxkf.estimation.spec import Future
 from jaxkf.models.component import Block, Component
 from jaxkf.models.statistics import step_variance
+
+
+def _as_times(times: Any) -> Any:
+    """Checked times: numbers, dates or durations."""
+    clock = as_clock(times)
+    clock = clock if clock.dtype.kind in "mM" else as_array(clock, "times")
+    if clock.ndim != 1 or clock.size == 0:
+        raise ValueError(f"times must have shape (T,); got {clock.shape}.")
+    require(namespace(clock).isfinite(clock), "times must be finite and sorted.")
+    # Compared and not subtracted, as the difference of unsigned numbers is never negative.
+    require(clock[1:] >= clock[:-1], "times must be finite and sorted.")
+    return clock
+
+
+def _steps(clock: Any) -> Any:
+    """The step to each time, taken before any cast so that a late clock keeps its digits."""
+    return seconds(namespace(clock).diff(clock, prepend=clock[:1]))
+
+
+def _is_timed(index: Any) -> bool:
+    return index is not None and index.dtype.kind in "iufmM"
+
+
+def _holds_dates(index: Any) -> bool:
+    return index is not None and index.dtype.kind == "M"
 
 
 class _Kinematic(Component):
@@ -23,46 +54,89 @@ class _Kinematic(Component):
     dim: int | None = eqx.field(static=True)
     from_index: bool = eqx.field(static=True)
     dt: Any = None
-    """The step to each row, taken before any cast so that a late clock keeps its digits."""
+    """The step to each row."""
     last: Any = None
+    """The time of the last row."""
+    labels: Labels = eqx.field(static=True, default=Unseen())
+    """The index by which the given times are matched to the rows of z."""
 
-    def at(self, times: Any, append: bool = False) -> Self:
-        times = as_array(seconds(times), "times")
-        if times.ndim != 1 or times.size == 0:
-            raise ValueError(f"times must have shape (T,); got {times.shape}.")
-        xp = namespace(times)
-        dt = xp.diff(times, prepend=self.last if append else times[0])
-        require(
-            dt >= 0, f"times must be finite and sorted{', and follow those of the fit' * append}."
-        )
-        return dataclasses.replace(
-            self, dt=xp.concatenate([self.dt, dt]) if append else dt, last=times[-1]
-        )
+    def frequencies(self) -> list[float]:
+        return [0]
 
-    def _even(self) -> bool:
-        return isinstance(self.dt, np.ndarray) and np.allclose(self.dt[1:], self.dt[-1], 1e-6, 0)
+    def at(self, times: Any) -> Self:
+        """The component at the user's times, and no longer at those of z's index."""
+        clock, index = _as_times(times), Labels.of(times).index
+        if not is_labelled(index) and clock.dtype.kind == "M" and "pandas" in sys.modules:
+            index = as_index(times)
+        dt, last = owned(_steps(clock)), seconds(clock[-1:])[0]
+        return dataclasses.replace(self, from_index=False, dt=dt, last=last, labels=Unseen(index))
 
-    def on_index(self, index: Any) -> Self:
-        timed = getattr(getattr(index, "dtype", None), "kind", "O") in "iufmM"
-        return self.at(index) if self.from_index and timed else self
+    def taking(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> Self:
+        if "times" in given:
+            return self.at(given.pop("times"))
+        if not self.from_index:
+            raise ValueError("This model needs times=, one for each row of z.")
+        # Rows without times count as one apart, which must be the unit of the estimates.
+        timed = any(dt is not None and (dt[1:] != 1).any() for dt, _ in self._past(fitted))
+        if timed and not any(map(is_labelled, other.indexes)):
+            raise ValueError("The fit took its times from z's index. Give z one, or pass times=.")
+        return self
 
-    def reading(self, given: dict[str, Any], rows: int, append: bool) -> Self:
-        if "times" not in given and append and self._even():
-            return self.at(self.last + self.dt[-1] * np.arange(1, rows + 1), append)
-        if "times" not in given:
-            if self.dt is not None and (append or not self.from_index):
-                raise ValueError(f"This model needs times=, one for each of {rows} rows.")
-            return dataclasses.replace(self, dt=None, last=None)
-        times = given.pop("times")
-        if np.shape(times) != (rows,) or append and self.dt is None:
-            raise ValueError(f"times must have shape {(rows,)}, and needs a fit that had times.")
-        return dataclasses.replace(self, from_index=False).at(times, append)
+    def _past(self, timeline: Timeline) -> list[tuple[Any, Any]]:
+        """For each series, its steps and its last time; None for both if it has no times."""
+        if self.from_index:
+            clocks = [_as_times(a) if _is_timed(a) else None for a in timeline.indexes]
+            return [(None, None) if a is None else (_steps(a), seconds(a[-1])) for a in clocks]
+        index, found = self.labels.index, []
+        if _holds_dates(index) and not _holds_dates(timeline.indexes[0]):
+            index = None
+        for rows in timeline.rows_of(np.arange(len(self.dt)), index, "times"):
+            dt, last = self.dt[: len(rows)], self.last - self.dt[rows[-1] + 1 :].sum()
+            if not np.array_equal(rows, np.arange(len(rows))):
+                dt = _steps(_as_times(self.dt.cumsum()[rows]))
+            found.append((dt, last))
+        return found
+
+    def rows(self, timeline: Timeline, future: Future | None) -> list[Any] | None:
+        past = self._past(timeline)
+        times = None if future is None else future.given.pop("times", None)
+        if all(dt is None for dt, _ in past):
+            if times is not None:
+                raise ValueError("times= needs a fit that had times.")
+            return None
+        rows = [
+            np.minimum(np.arange(length), 1) if dt is None else dt
+            for (dt, _), length in zip(past, timeline.lengths, strict=True)
+        ]
+        if future is None:
+            return rows
+        ahead = [
+            self._ahead(dt, last, index, times, future.timeline.rows)
+            for dt, (_, last), index in zip(rows, past, timeline.indexes, strict=True)
+        ]
+        return [namespace(a, b).concatenate([a, b]) for a, b in zip(rows, ahead, strict=True)]
+
+    def _ahead(self, dt: Any, last: Any, index: Any, times: Any, steps: int) -> Any:
+        """The future steps of one series: to the given times, or on at its own pace."""
+        if times is None and self.from_index and _is_timed(index) and step_of(index) is not None:
+            return _steps(_as_times(index[-1:].append(following(index, steps))))[1:]
+        if times is None:
+            if not (isinstance(dt, np.ndarray) and np.allclose(dt[1:], dt[-1], 1e-6, 0)):
+                raise ValueError(f"This model needs times=, one for each of {steps} rows.")
+            return np.full(steps, dt[-1])
+        clock = _as_times(times)
+        if len(clock) != steps:
+            raise ValueError(f"times must have shape {(steps,)}; got {clock.shape}.")
+        first = seconds(clock[:1])
+        require(first >= last, "times must follow those of the fit.")
+        return namespace(clock, last).concatenate([first - last, _steps(clock)[1:]])
+
+    def with_rows(self, rows: Any) -> Self:
+        return dataclasses.replace(self, dt=rows, last=None)
 
     def parameters(self, z: Array) -> dict[str, Any]:
         if self.dim not in (None, z.shape[2]):
             raise ValueError(f"z must have {self.dim} columns, the positions; got {z.shape[2]}.")
-        if self.dt is not None and len(self.dt) != z.shape[1]:
-            raise ValueError(f"times must have {z.shape[1]} entries, as z has; got {len(self.dt)}.")
         step = 1 if self.dt is None else self.dt.mean()
         rough = step_variance(jnp.diff(z, self.derivatives, axis=1))
         return {"spectral_density": Positive(0.02 * rough / step ** (2 * self.derivatives + 1))}
@@ -96,7 +170,7 @@ def constant_velocity(dim: int | None = None, times: Any = None) -> Component:
     Args:
         dim: the number of columns of z, if you want it checked.
         times: (T,), numbers or dates, which count in seconds. By default they are z's pandas
-            index, or else one apart.
+            index, each series' own, or else one apart.
     """
     return _kinematic(1, dim, times)
 

@@ -25,7 +25,7 @@ def step_variance(z: Float[Array, "B T m"]) -> Float[Array, " m"]:
     return variance(jnp.diff(z, axis=1), variance(z))
 
 
-def autocovariances(e: Float[Array, "B T m"], lags: int) -> Float[Array, "lags+1 m m"]:
+def autocovariances(e: Float[Array, "B T m"], lags: int) -> Float[Array, "{lags}+1 m m"]:
     """The sums of e[t + k] e[t]' for k from 0 to `lags`."""
     later = jnp.pad(e, ((0, 0), (0, lags), (0, 0)))
     later = later[:, jnp.arange(lags + 1)[:, None] + jnp.arange(e.shape[1])]

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkf.core.arrays import as_array, check_count
+from jaxkf.core import limits
+from jaxkf.core.limits import check_count
+from jaxkf.data.arrays import own_array
 from jaxkf.estimation.parameters import Bounded, Positive
 from jaxkf.models.component import Block, Component, check_one_column
 from jaxkf.models.statistics import centred, step_variance
@@ -30,6 +32,9 @@ class _Level(Component):
     def block(self, p: dict[str, Array]) -> Block:
         return Block(A=np.eye(1), Q=p["variance"] * np.eye(1), H=np.eye(1))
 
+    def frequencies(self) -> list[float]:
+        return [0]
+
 
 def local_level() -> Component:
     """A random walk, measured with noise. Parameters: `level.variance`, `noise.variance`."""
@@ -47,6 +52,9 @@ class _Trend(Component):
     def block(self, p: dict[str, Array]) -> Block:
         Q = jnp.diag(jnp.stack([p["level_variance"], p["slope_variance"]]))
         return Block(A=np.tri(2).T, Q=Q, H=np.eye(1, 2))
+
+    def frequencies(self) -> list[float]:
+        return [0]
 
 
 def local_linear_trend() -> Component:
@@ -70,10 +78,13 @@ class _Seasonal(Component):
             A=np.eye(self.period - 1, k=-1) - first.T, Q=p["variance"] * (first.T @ first), H=first
         )
 
+    def frequencies(self) -> list[float]:
+        return [k / self.period for k in range(1, self.period // 2 + 1)]
+
 
 def seasonal(period: int) -> Component:
     """One effect for each step of a period; their sum is noise. Parameter: `seasonal.variance`."""
-    return _Seasonal(check_count(period, "period", 2))
+    return _Seasonal(check_count(period, "period", 2, limits.STATES))
 
 
 class _Fourier(Component):
@@ -91,13 +102,21 @@ class _Fourier(Component):
         A = np.kron(np.diag(np.cos(angles)), np.eye(2)) + np.kron(np.diag(np.sin(angles)), _TURN)
         return Block(A=A[:k, :k], Q=p["variance"] * np.eye(k), H=np.resize([1, 0], (1, k)))
 
+    def frequencies(self) -> list[float]:
+        return [k / self.period for k in range(1, self.harmonics + 1)]
+
+    def yielding(self, block: Block, taken: set[float]) -> Block:
+        shared = [round(frequency, 12) in taken for frequency in self.frequencies()]
+        return block._replace(known=np.repeat(shared, 2)[: len(block.A)])
+
 
 def fourier(period: float, harmonics: int) -> Component:
     """A season as drifting sine waves; the period need not be whole.
 
-    Parameter: `fourier.variance`, that of each state's step.
+    Parameter: `fourier.variance`, that of each state's step. A harmonic that another term of the
+    sum has too starts at zero here, so that the other term shows it.
     """
-    if not 2 * check_count(harmonics, "harmonics") <= period < np.inf:
+    if not 2 * check_count(harmonics, "harmonics", most=limits.STATES // 2) <= period < np.inf:
         raise ValueError(f"period must be at least twice harmonics, {harmonics}; got {period}.")
     return _Fourier(float(period), harmonics)
 
@@ -139,4 +158,4 @@ def cycle(period: float | None = None) -> Component:
     """
     if period is not None and not period >= 2:
         raise ValueError(f"period must be at least 2; got {period}.")
-    return _Cycle(None if period is None else as_array(period, "period"))
+    return _Cycle(None if period is None else own_array(period, "period"))

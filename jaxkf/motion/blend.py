@@ -46,7 +46,7 @@ def remoteness(model: Any, local: Gaussian, d: int) -> Float[Array, "S P"]:
     return beyond + local.cov[..., :d, :d].diagonal(axis1=-2, axis2=-1).mean(-1)
 
 
-def _lanes(a: Array) -> Matrix:
+def _lanes(a: Array) -> Array:
     return jnp.moveaxis(a, 0, -1)
 
 

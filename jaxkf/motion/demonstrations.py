@@ -1,5 +1,6 @@
 """Demonstrations as users record them: checked, and resampled at common phases."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core import quaternions
-from jaxkf.core.arrays import as_array
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, raise_failure
-from jaxkf.core.tables import seconds
+from jaxkf.data.arrays import as_array
+from jaxkf.data.labels import Labels, is_labelled, match_rows
+from jaxkf.data.series import read_members
+from jaxkf.data.time_axis import as_clock, is_time, seconds
 from jaxkf.mixture.frames import Frames, checked
 from jaxkf.motion.layout import Layout, Pose
 from jaxkf.motion.orientation import check_rotations, frame_quaternions
+from jaxkf.motion.resampling import distinct_times, interpolated, smoothed
 
 
 class Recording(NamedTuple):
@@ -23,42 +27,72 @@ class Recording(NamedTuple):
     rows: np.ndarray
     frames: Frames
     phase: np.ndarray
-    duration: float
+    duration: float | None
+    """None if its times have no unit."""
 
     def at(self, phase: np.ndarray) -> tuple[np.ndarray, Frames]:
         """The rows and the frames, which now always move, at other phases."""
-        # Of rows that share a time stamp, the first counts.
-        kept = np.append(True, np.diff(self.phase) > 0)
 
         def read(a: np.ndarray, rank: int) -> np.ndarray:
             if a.ndim == rank:
                 return np.broadcast_to(a, (len(phase), *a.shape))
-            return np.apply_along_axis(lambda c: np.interp(phase, self.phase[kept], c), 0, a[kept])
+            return interpolated(phase, self.phase, a)
 
         return read(self.rows, 1), Frames(read(self.frames.A, 3), read(self.frames.b, 2))
+
+    def without_aliasing(self, steps: int) -> "Recording":
+        """The recording less any detail that is too fine for this many evenly spaced phases."""
+        if len(self.phase) <= steps:
+            return self
+        phase, rows = smoothed(self.phase, self.rows, steps)
+        frames = _each_moving(lambda a: smoothed(self.phase, a, steps)[1], self.frames)
+        return Recording(rows, frames, phase, self.duration)
+
+
+def _each_moving(change: Callable[[np.ndarray], np.ndarray], frames: Frames) -> Frames:
+    """The frames, with a change made to those of their arrays that have a row for each step."""
+    A, b = frames.A, frames.b
+    return Frames(change(A) if A.ndim == 4 else A, change(b) if b.ndim == 3 else b)
 
 
 def recordings(demos: Any, frames: Any, times: Any, layout: Layout) -> list[Recording]:
     """Check each demonstration, naming it if it is at fault."""
-    if isinstance(frames, Frames) or not all(isinstance(f, Frames) for f in frames):
-        raise ValueError("frames must be a list with one kf.Frames for each demonstration.")
     if len(getattr(demos, "shape", "list")) == 2 or len(demos) == 0:
         raise ValueError("demos must be a list of at least one (T, d) array.")
-    for name, given in ("frames", frames), ("times", times):
-        if given is not None and len(given) != len(demos):
-            raise ValueError(f"There are {len(demos)} demonstrations but {len(given)} {name}.")
+    frames, times = _one_each(demos, frames, "frames"), _one_each(demos, times, "times")
+    if not all(isinstance(f, Frames) for f in frames):
+        raise ValueError("frames must be a list with one kf.Frames for each demonstration.")
+    arrays, labels = read_members(demos, "Demonstration")
     found = []
-    for i, demo in enumerate(demos):
+    for i, rows in enumerate(arrays):
         try:
-            found.append(_recording(demo, frames[i], None if times is None else times[i], layout))
+            found.append(_recording(rows, labels.index_of(i), frames[i], times[i], layout))
             if (shape := frames[i].b.shape[-2:]) != (first := frames[0].b.shape[-2:]):
                 raise ValueError(
                     f"It has {shape[0]} frames of {shape[1]} dimensions, but demonstration 0 has "
                     f"{first[0]} of {first[1]}."
                 )
         except ValueError as error:
-            raise type(error)(f"Demonstration {i}: {error}") from None
+            name = i if labels.listed or labels.series is None else labels.series[i]
+            raise type(error)(f"Demonstration {name!r}: {error}") from None
     return found
+
+
+def _one_each(demos: Any, given: Any, name: str) -> list[Any]:
+    """Frames or times in the order of the demonstrations: by key, if they come in dicts."""
+    if given is None:
+        return [None] * len(demos)
+    if isinstance(given, Frames):
+        raise ValueError("frames must be a list with one kf.Frames for each demonstration.")
+    if isinstance(demos, Mapping) != isinstance(given, Mapping):
+        raise ValueError(f"demos and {name} must both be lists, or dicts with the same keys.")
+    if len(given) != len(demos):
+        raise ValueError(f"There are {len(demos)} demonstrations but {len(given)} {name}.")
+    if not isinstance(given, Mapping):
+        return list(given)
+    if missing := [key for key in demos if key not in given]:
+        raise ValueError(f"{name} has nothing for the demonstration {missing[0]!r}.")
+    return [given[key] for key in demos]
 
 
 def check_dimensions(frames: Frames, layout: Layout) -> int:
@@ -69,8 +103,8 @@ def check_dimensions(frames: Frames, layout: Layout) -> int:
     return 7 + layout.extra if isinstance(layout, Pose) else d
 
 
-def _recording(demo: Any, frames: Frames, times: Any, layout: Layout) -> Recording:
-    rows, columns = np.array(as_array(demo, "It"), float), check_dimensions(frames, layout)
+def _recording(demo: Any, index: Any, frames: Frames, times: Any, layout: Layout) -> Recording:
+    rows, columns = np.array(demo, float), check_dimensions(frames, layout)
     frames = jax.tree.map(lambda a: np.asarray(a, float), frames)
     if rows.ndim != 2 or rows.shape[1] != columns or len(rows) < 2:
         raise ValueError(
@@ -88,16 +122,27 @@ def _recording(demo: Any, frames: Frames, times: Any, layout: Layout) -> Recordi
         off = np.abs(np.linalg.norm(q, axis=1) - 1) > quaternions.LENGTH_TOLERANCE
         _refuse(off, "Its quaternion at row {} is far from unit length. It takes columns 3 to 6.")
         q[1:] *= np.cumprod(np.where(np.vecdot(q[1:], q[:-1]) < 0, -1, 1))[:, None]
-    if times is None:
-        return Recording(rows, frames, np.linspace(0, 1, len(rows)), 1.0)
-    t = as_array(seconds(times), "times")
-    if t.shape != (len(rows),):
-        raise ValueError(f"Its times must have shape {(len(rows),)}; got {t.shape}.")
+    if times is None and not (is_time(index) and is_labelled(index)):
+        return Recording(rows, frames, np.linspace(0, 1, len(rows)), None)
+    t, kept = distinct_times(_elapsed(times, index, len(rows)), rows)
+    t, frames = t - t[0], _each_moving(lambda a: a[kept], frames)
+    # An index of whole numbers counts rows, some of which may have been dropped.
+    counts_rows = times is None and index.dtype.kind in "iu"
+    return Recording(rows[kept], frames, t / t[-1], None if counts_rows else t[-1])
+
+
+def _elapsed(times: Any, index: Any, length: int) -> np.ndarray:
+    """The time of each row since the first: from the given times, or else from the index."""
+    t = np.asarray(as_clock(index if times is None else times))
+    t = t if t.dtype.kind in "mM" else as_array(t, "times")
+    if is_labelled(index) and is_labelled(own := Labels.of(times).index):
+        t = t[match_rows(index, own, "times")]
+    if t.shape != (length,):
+        raise ValueError(f"Its times must have shape {(length,)}; got {t.shape}.")
     _refuse(~np.isfinite(t), "Its time is NaN or infinite at row {}.")
     _refuse(np.append(False, t[1:] < t[:-1]), "Its time runs backwards at row {}.")
     _refuse(t[-1:] == t[:1], "Its times are all the same.")
-    t = np.asarray(t - t[0], float)
-    return Recording(rows, frames, t / t[-1], t[-1])
+    return np.asarray(seconds(t - t[0]), float)
 
 
 def _refuse(bad: Any, message: str) -> None:
@@ -108,8 +153,8 @@ def _refuse(bad: Any, message: str) -> None:
 def _check_frames(frames: Frames, layout: Layout) -> None:
     # Padded to a power of two, so that moving frames of many lengths compile few times.
     rows = np.arange(2 ** (max(frames.steps, default=1) - 1).bit_length())
-    pad = lambda a, rank: a if a.ndim == rank else a.take(rows, 0, mode="clip")  # noqa: E731
-    raise_failure(_frames_status(Frames(pad(frames.A, 3), pad(frames.b, 2)), layout))
+    padded = _each_moving(lambda a: a.take(rows, 0, mode="clip"), frames)
+    raise_failure(_frames_status(padded, layout))
 
 
 @compiled
@@ -168,4 +213,4 @@ def _common_signs(q: Float[Array, "n G P 4"], position: Array) -> Float[Array, "
     # The cube lets the phases where two demonstrations match outvote those where they differ.
     agreement = jax.lax.map(lambda own: (jnp.vecdot(q, own) ** 3 * nearness).sum(1), q)
     leading = jnp.linalg.eigh(jnp.moveaxis(agreement, -1, 0))[1][..., -1]
-    return jnp.where(leading.T < 0, -1, 1)[:, None, :, None]
+    return jnp.where(leading.T < 0, -1, 1).astype(q.dtype)[:, None, :, None]

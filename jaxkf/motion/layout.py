@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core import quaternions
-from jaxkf.core.arrays import check_count
+from jaxkf.core.limits import check_count
 from jaxkf.core.printing import Record
 from jaxkf.core.quaternions import Order
 

@@ -1,15 +1,19 @@
 """From demonstrations to a skill, with the settings chosen on held-out demonstrations."""
 
+import functools
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkf.core.arrays import check_count, non_negative
+from jaxkf.core import limits
+from jaxkf.core.limits import check_count
 from jaxkf.core.precision import transformed
 from jaxkf.core.status import raise_failure
+from jaxkf.data.arrays import non_negative
 from jaxkf.mixture.factors import TPMFA, TPMPPCA
 from jaxkf.mixture.gmm import TPGMM
 from jaxkf.motion.alignment import aligned_phases
@@ -50,9 +54,11 @@ def learn(
     one value, or a list of candidates with the preferred one first.
 
     Args:
-        demos: a list of (T, d) arrays, of any lengths.
+        demos: a list or a dict of (T, d) arrays or tables, of any lengths. The columns of tables
+            are matched by name.
         frames: a `Frames` for each, fixed or moving row for row with it.
-        times: a (T,) array for each. Without them, rows are evenly spaced and the duration is 1.
+        times: (T,) numbers or dates for each. By default they are a pandas table's index;
+            without one, rows are evenly spaced and the duration is 1.
         layout: a `Pose`, where the rows hold a quaternion and other channels too.
         align: warp the demonstrations to a common pace first, for those that pause or rush.
         model: `TPGMM`, `TPMFA` or `TPMPPCA`, for the textbook's EM, product and GMR.
@@ -76,8 +82,11 @@ def learn(
     K, reg, shrinkage, slack = _candidates(given, model, columns)
     if (n_factors is None) == (model in (TPMFA, TPMPPCA)):
         raise ValueError("n_factors goes with model=kf.TPMFA or kf.TPMPPCA, which need it.")
-    method = Method(model, 0 if n_factors is None else check_count(n_factors, "n_factors"), max(K))
-    found, G = recordings(demos, frames, times, columns), max(_PHASES, 4 * method.most)
+    factors = 0 if n_factors is None else check_count(n_factors, "n_factors", most=limits.FACTORS)
+    method = Method(model, factors, max(K))
+    G = max(_PHASES, 4 * method.most)
+    found = [each.without_aliasing(G) for each in recordings(demos, frames, times, columns)]
+    durations = [each.duration for each in found if each.duration is not None]
     even = np.tile(np.linspace(0, 1, G), (len(found), 1))
     grid = on_grid(found, aligned_phases(found, G, columns) if align else even, columns)
     # A fold of one demonstration has no spread, so it says nothing about the settings.
@@ -93,11 +102,15 @@ def learn(
         best.blending[1],
         None if model is None else best.fitting[1],
         best.spread,
-        np.mean([recording.duration for recording in found]),  # pyright: ignore[reportArgumentType]
+        np.mean(durations or [1.0]),  # pyright: ignore[reportArgumentType]
         best.errors,
         columns,
     )
-    return _like(skill, [*demos, *jax.tree.leaves(list(frames))])
+    return _like(skill, [*_members(demos), *jax.tree.leaves(_members(frames))])
+
+
+def _members(collection: Any) -> list[Any]:
+    return list(collection.values() if isinstance(collection, Mapping) else collection)
 
 
 def _candidates(given: dict[str, Any], model: Any, layout: Layout) -> list[list[Any]]:
@@ -110,7 +123,8 @@ def _candidates(given: dict[str, Any], model: Any, layout: Layout) -> list[list[
         if value is not None and len(defaults[name]) == 1:
             raise ValueError(f"{name} has no effect {'with' if model else 'without'} model=.")
         values = defaults[name] if value is None else np.ravel(value).tolist()
-        check = check_count if name == "n_components" else non_negative
+        count = functools.partial(check_count, most=limits.SKILL_COMPONENTS)
+        check = count if name == "n_components" else non_negative
         found.append([check(value, name) for value in values])
         if not values or (name == "shrinkage" and max(values) > 1):
             raise ValueError(f"{name} needs a value, and shrinkage one from 0 to 1; got {value!r}.")

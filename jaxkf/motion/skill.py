@@ -1,16 +1,18 @@
 """A learned movement, and the path that it gives in a situation."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxkf.core import checks
-from jaxkf.core.arrays import as_array, check_count
+from jaxkf.core import checks, limits
 from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import compiled
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
+from jaxkf.data.arrays import as_array
 from jaxkf.mixture.frames import Frames, checked
 from jaxkf.motion.layout import Layout, Pose
 from jaxkf.motion.orientation import check_rotations
@@ -25,8 +27,10 @@ class Path(Gaussian):
     For poses, `mean` has 7 + extra columns and `cov` 6 + extra: see `Pose`.
     """
 
-    times: Float[Array, " steps"]
-    relevance: Float[Array, "steps P"]
+    mean: Float[Array, "*stack steps columns"]
+    cov: Float[Array, "*stack steps n n"]
+    times: Float[Array, "*stack steps"]
+    relevance: Float[Array, "*stack steps P"]
     """Each frame's share in each step's position. A row sums to 1."""
     layout: Layout
     status: Status
@@ -92,7 +96,9 @@ class Skill(Record):
                 "frames must be a kf.Frames, and via one kf.Via, which can hold many points; got "
                 f"{type(frames).__name__} and {type(via).__name__}."
             )
-        steps = check_count(max(frames.steps, default=100) if steps is None else steps, "steps", 2)
+        steps = max(frames.steps, default=100) if steps is None else steps
+        steps = check_count(steps, "steps", 2, limits.STEPS)
+        check_size(steps * math.prod(self.spread.shape[-3:]), f"steps={steps}")
         duration = self.duration if duration is None else as_array(duration, "duration")
         path = _reproduce(self, frames, via, duration, steps=steps)
         raise_failure(path.status, throw)

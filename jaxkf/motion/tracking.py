@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks
-from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure, together
+from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.kalman.filter import kalman_filter
 from jaxkf.kalman.model import Diagonal, Prior, StateSpaceModel
 from jaxkf.kalman.smoother import kalman_smoother

@@ -9,11 +9,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks, quaternions
-from jaxkf.core.arrays import as_array, optional_array
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.linalg import stacked_mm
+from jaxkf.core.ownership import owned
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.data.arrays import optional_array, own_array
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.smoother import kalman_smoother
 from jaxkf.mixture.full import Factored, variances_of
@@ -43,8 +44,8 @@ class Via(Record):
     cov: Any
 
     def __init__(self, phase: Any, value: Any, cov: Any = None) -> None:
-        self.phase, self.value = as_array(phase, "phase"), as_array(value, "value")
-        self.cov = optional_array(cov, "cov")
+        self.phase, self.value = own_array(phase, "phase"), own_array(value, "value")
+        self.cov = owned(optional_array(cov, "cov"))
         if self.phase.ndim > 1 or self.value.shape[:-1] != self.phase.shape or not self.value.ndim:
             raise ValueError(
                 "A Via takes one phase and a value (d,), or phases (V,) and values (V, d); got "

@@ -1,5 +1,6 @@
 """The file: arrays as tensors, and the tree that holds them as JSON in the metadata."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -7,13 +8,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from jaxkf.storage import fits
 from jaxkf.storage.trees import DEEPEST, Reader, Writer
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
@@ -31,8 +33,10 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     writer = Writer()
     tree = json.dumps(writer.write(obj), separators=(",", ":"))
     # What cannot be read back must not replace a file that can.
-    Reader(writer.arrays).read(json.loads(tree))
-    content = safetensors.numpy.save(writer.arrays, {"jaxkf_format": str(FORMAT), "tree": tree})
+    Reader(writer.arrays, FORMAT).read(json.loads(tree))
+    metadata = {"jaxkf_format": str(FORMAT), "tree": tree}
+    metadata["sha256"] = _checksum(metadata, writer.arrays)
+    content = safetensors.numpy.save(writer.arrays, metadata)
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {target.parent}.")
@@ -61,15 +65,21 @@ def load(path: str | os.PathLike[str], *, spec: Any = None, params: Any = None) 
         start = file.read(9)
     try:
         with safetensors.safe_open(path, "numpy") as opened:
-            tree = _tree(opened.metadata() or {}, path)
+            metadata = opened.metadata() or {}
+            version = _version(metadata, path)
             arrays = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         # A safetensors file has eight bytes of length, and then JSON.
         if start[8:] in (b"{", b"") and not any(start[4:8]):
             raise ValueError(f"{path} is cut short or damaged: {error}") from None
         raise ValueError(f"{path} is not a jaxkf file.") from None
+    # Format 1 has no checksum.
+    if metadata.get("sha256") != _checksum(metadata, arrays) and (
+        version > 1 or "sha256" in metadata
+    ):
+        raise ValueError(f"{path} is damaged: its content does not match its checksum.")
     try:
-        found = Reader(arrays).read(json.loads(tree))
+        found = Reader(arrays, version).read(json.loads(metadata["tree"]))
     except RecursionError:
         raise ValueError(f"{path} is nested more than {DEEPEST} levels deep.") from None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
@@ -77,13 +87,24 @@ def load(path: str | os.PathLike[str], *, spec: Any = None, params: Any = None) 
     return found if spec is None and params is None else fits.completed(found, spec, params)
 
 
-def _tree(metadata: dict[str, str], path: Any) -> str:
+def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    """The SHA-256 of the version, the tree, and each array's name, dtype, shape and bytes."""
+    digest = hashlib.sha256(f"{metadata['jaxkf_format']} {metadata['tree']}".encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f" {name} {array.dtype.name} {list(array.shape)} ".encode())
+        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+    return digest.hexdigest()
+
+
+def _version(metadata: dict[str, str], path: Any) -> int:
     version = metadata.get("jaxkf_format", "")
     if not version.isdecimal() or "tree" not in metadata:
         raise ValueError(f"{path} is a safetensors file, but not a jaxkf file.")
-    if version != str(FORMAT):
+    if version.strip("0") == "":
+        raise ValueError(f"{path} is damaged: there is no format 0.")
+    if version not in map(str, range(1, FORMAT + 1)):
         raise ValueError(
             f"{path} is in format {version[:20]}, which is newer than this jaxkf's {FORMAT}. "
             "Upgrade jaxkf to read it."
         )
-    return metadata["tree"]
+    return int(version)

@@ -15,7 +15,7 @@ from jaxkf.estimation.result import Assessed, FitResult
 from jaxkf.estimation.spec import Absent, FreeArrays, Spec, as_spec
 from jaxkf.estimation.task import Task
 from jaxkf.estimation.uncertainty import Uncertainty
-from jaxkf.models.component import Sum
+from jaxkf.models.sum import Sum, is_ready_made
 
 _PUBLIC = ("model", "log_likelihood", "n_observations", "converged", "iterations", "status")
 
@@ -41,7 +41,7 @@ def _portable(tree: Any) -> Any:
 
 def _ours(spec: Spec) -> bool:
     if isinstance(spec, Sum):
-        return all(type(term).__module__.startswith("jaxkf.") for term in spec.components)
+        return all(map(is_ready_made, spec.components))
     return isinstance(spec, FreeArrays)
 
 
@@ -53,7 +53,8 @@ def taken_apart(result: FitResult) -> dict[str, Any]:
         **{name: _portable(tree) for name, tree in trees.items()},
         **{name: getattr(task.data, name) for name in ("z", "lengths", "mode", "resolution")},
         "inputs": task.data.inputs.tree,
-        "spec": task.spec if _ours(task.spec) else Absent(),
+        "input_columns": result._input_columns,
+        "spec": result._spec if _ours(result._spec) else Absent(),
         "method": task.method,
         "n_parameters": result.n_parameters,
         "labels": result._labels,
@@ -69,9 +70,11 @@ def put_together(**saved: Any) -> FitResult:
     return FitResult(
         **{name: saved[name] for name in _PUBLIC},
         _values=hide_static(saved["params"]),
-        _task=Task(saved["spec"], data, saved["method"]),
+        _spec=saved["spec"],
+        _task=Task.of(saved["spec"], data, data.timeline(saved["labels"]), saved["method"]),
         _origin=Assessed(uncertainty, saved["n_parameters"]),
         _labels=saved["labels"],
+        _input_columns=saved["input_columns"],
     )
 
 
@@ -105,9 +108,14 @@ def completed(result: Any, spec: Any, params: Any) -> FitResult:
         )
     if spec is None or not isinstance(result._task.spec, Absent):
         return result
-    family = as_spec(spec, None, None if isinstance(spec, Spec) else ())
-    task = dataclasses.replace(result._task, spec=family.aligned(result._labels.index))
+    data = result._task.data
+    if isinstance(spec, Spec):
+        data = dataclasses.replace(data, inputs=Inputs(None))
+    values = jax.tree.map(lambda a: a[0], result._values) if data.mode == "each" else result._values
+    family = as_spec(spec, None, None if isinstance(spec, Spec) else paramax.unwrap(values))
+    family = family.captured(data)
+    task = Task.of(family, data, data.timeline(result._labels), result._task.method)
     value = paths.likelihoods(task, result._values)[1]
     if not np.allclose(value, result.log_likelihood, 1e-4, 1e-4, equal_nan=True):
         raise ValueError("spec is not the model that was fitted: it gives another log-likelihood.")
-    return dataclasses.replace(result, _task=task)
+    return dataclasses.replace(result, _spec=family, _task=task)

@@ -23,9 +23,28 @@ def taken_apart(node: Any) -> _Parts | None:
         return "text", {"object": str(node)}
     if type(node) is datetime.timedelta:
         return "timedelta", {k: getattr(node, k) for k in ("days", "seconds", "microseconds")}
+    if isinstance(node, datetime.tzinfo):
+        return _of_zone(node)
+    if isinstance(node, np.busdaycalendar):
+        return "calendar", {"weekmask": node.weekmask, "holidays": node.holidays}
+    if type(node) is datetime.datetime:
+        return "datetime", {"text": node.replace(tzinfo=None).isoformat(), "zone": node.tzinfo}
     if isinstance(node, datetime.date | datetime.time) and not hasattr(node, "timestamp"):
         return type(node).__name__, {"text": node.isoformat()}
     return _of_pandas(node, sys.modules["pandas"]) if "pandas" in sys.modules else None
+
+
+def _of_zone(zone: Any) -> _Parts | None:
+    """A zone of the IANA database by its name, or a fixed offset with whatever name it has."""
+    if (name := getattr(zone, "key", None) or getattr(zone, "zone", None)) is not None:
+        return "zone", {"name": name}
+    if type(zone).__module__.startswith("dateutil") and hasattr(zone, "_filename"):
+        return "zone", {"name": "dateutil/" + zone._filename.rpartition("zoneinfo/")[2]}
+    if (offset := zone.utcoffset(None)) is None:
+        return None
+    name = zone.tzname(None)
+    default = name is None or name == datetime.timezone(offset).tzname(None)
+    return "fixed zone", {"offset": offset, "name": None if default else name}
 
 
 def _of_pandas(node: Any, pd: Any) -> _Parts | None:
@@ -39,7 +58,6 @@ def _of_pandas(node: Any, pd: Any) -> _Parts | None:
     if isinstance(node, pd.DatetimeIndex | pd.TimedeltaIndex):
         zone = getattr(node, "tz", None)
         times = (node if zone is None else node.tz_convert(None)).to_numpy()
-        zone = None if zone is None else str(zone)
         return "TimeIndex", {"times": times, "zone": zone, "freq": node.freq, "name": node.name}
     if isinstance(node, pd.Index):
         plain = isinstance(node.dtype, np.dtype) and node.dtype.kind != "O"
@@ -50,12 +68,15 @@ def _of_pandas(node: Any, pd: Any) -> _Parts | None:
     if isinstance(node, pd.Timestamp | pd.Timedelta | pd.Period):
         return "label", {"index": pd.Index([node])}
     if isinstance(node, pd.offsets.BaseOffset):
-        options = {name: value for name, value in node.kwds.items() if name != "calendar"}
+        options = node.kwds | ({"normalize": True} if node.normalize else {})
+        if options.get("calendar") is not None:
+            # The calendar has them all, and pandas would add the holidays to it a second time.
+            options |= {"holidays": None}
         return "offset", {"kind": type(node).__name__, "n": node.n, "options": options}
     return None
 
 
-def _time_index(times: np.ndarray, zone: str | None, freq: Any, name: Any) -> Any:
+def _time_index(times: np.ndarray, zone: Any, freq: Any, name: Any) -> Any:
     index = _pandas().Index(times, name=name)
     index = index if zone is None else index.tz_localize("UTC").tz_convert(zone)
     return type(index)(index, freq=freq)
@@ -78,6 +99,10 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "times": _times,
     "text": str,
     "timedelta": datetime.timedelta,
+    "zone": lambda name: _pandas().DatetimeTZDtype(tz=name).tz,
+    "fixed zone": lambda offset, name: datetime.timezone(offset, *([] if name is None else [name])),
+    "calendar": lambda weekmask, holidays: np.busdaycalendar(weekmask, holidays),
+    "datetime": lambda text, zone: datetime.datetime.fromisoformat(text).replace(tzinfo=zone),
     "date": lambda text: datetime.date.fromisoformat(text),
     "time": lambda text: datetime.time.fromisoformat(text),
     "RangeIndex": lambda start, stop, step, name: _pandas().RangeIndex(

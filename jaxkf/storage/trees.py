@@ -1,25 +1,28 @@
 """Trees as JSON. A node is a plain value, or [kind, content].
 
 The kinds, and the field names of the classes below, are the file format. To change one, raise the
-format's version and convert the old files when they are read.
+format's version and convert the old files in `upgrades.py`.
 """
 
 import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxkf.core.gaussian import Gaussian
+from jaxkf.core.snapshot import Constant
 from jaxkf.core.status import Status
-from jaxkf.core.tables import NO_LABELS, Labels, Unseen
-from jaxkf.estimation import parameters, paths, spec
+from jaxkf.data.labels import NO_LABELS, Labels, Unseen
+from jaxkf.estimation import diagnostics, parameters, paths, spec
 from jaxkf.estimation.result import FitResult
-from jaxkf.kalman import filter, forecast, model, smoother
+from jaxkf.kalman import filter, forecast, model, online, online_state, smoother
 from jaxkf.mixture import factors, frames, gmm, loop, parametric
-from jaxkf.models.component import Component, Sum
+from jaxkf.models.component import Component
+from jaxkf.models.sum import SeriesRows, Sum
 from jaxkf.motion import layout, skill, tracking, via
-from jaxkf.storage import fits, labels
+from jaxkf.storage import fits, labels, upgrades
 
 DEEPEST = 64
 
@@ -31,12 +34,13 @@ _NAMED = (
     *(parameters.Bounded, parameters.StationaryAR, parameters.InvertibleMA, parameters.Covariance),
     *(frames.Frames, gmm.GMM, gmm.TPGMM, factors.TPMFA, factors.TPMPPCA, parametric.PGMM),
     *(loop.EMResult, loop.EMStep, layout.Layout, layout.Pose, skill.Skill, skill.Path),
-    *(via.Via, tracking.Tracking),
+    *(via.Via, tracking.Tracking, parameters.Weights, diagnostics.Test, SeriesRows),
+    *(online_state.OnlineState, online.Innovation),
 )
 _CLASSES: dict[str, Any] = {cls.__name__: cls for cls in _NAMED} | {
     f"models.{cls.name}": cls
     for cls in Component.__subclasses__()
-    if cls.__module__.startswith("jaxkf.")
+    if cls.__module__.startswith("jaxkf.") and cls.__module__ != Sum.__module__
 }
 _KINDS = {cls: kind for kind, cls in _CLASSES.items()}
 
@@ -65,7 +69,9 @@ class Writer:
             return [type(node).__name__, each(node)]
         if type(node) is dict:
             return ["dict", [each(node), each(node.values())]]
-        if isinstance(node, np.ndarray | np.generic | jax.Array) and node.dtype.kind in "biuf":
+        if isinstance(node, Constant):
+            return ["constant", self.write(node.array, depth)]
+        if isinstance(node, np.ndarray | np.generic | jax.Array) and _is_numeric(node.dtype):
             name = str(len(self.arrays))
             # safetensors would scramble an array that is not in C's order.
             self.arrays[name] = np.asarray(node, order="C")
@@ -82,8 +88,8 @@ class Writer:
 class Reader:
     """The inverse of `Writer`. It builds nothing but the classes that are listed here."""
 
-    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: dict[str, np.ndarray], version: int) -> None:
+        self.arrays, self.version = arrays, version
 
     def read(self, node: Any, depth: int = 0) -> Any:
         if depth > DEEPEST:
@@ -101,7 +107,11 @@ class Reader:
             return dict(zip(each(content[0]), each(content[1]), strict=True))
         if kind in ("array", "scalar"):
             return self.arrays[content] if kind == "array" else self.arrays[content][()]
+        if kind == "constant":
+            return Constant(self.read(content, depth + 1))
         fields = dict(zip(content, each(content.values()), strict=True))
+        if self.version == 1:
+            fields = upgrades.from_format_1(kind, fields)
         if kind == "FitResult":
             return fits.put_together(**fields)
         return (
@@ -109,15 +119,23 @@ class Reader:
         )
 
 
+def _is_numeric(dtype: Any) -> bool:
+    return dtype == jnp.bfloat16 or getattr(dtype, "kind", "O") in "biuf"
+
+
 def _fields(cls: Any) -> list[str]:
+    if issubclass(cls, tuple):
+        return list(cls._fields)  # pyright: ignore[reportAttributeAccessIssue]
     return [field.name for field in dataclasses.fields(cls)]
 
 
 def _build(cls: Any, fields: dict[str, Any]) -> Any:
     if set(fields) != set(_fields(cls)):
         raise ValueError(f"a {cls.__name__} has the fields {_fields(cls)}")
-    if cls is Labels and all(value is None for value in fields.values()):
+    if cls is Labels and all(fields[k] is a for k, a in vars(NO_LABELS).items()):
         return NO_LABELS
+    if issubclass(cls, tuple):
+        return cls(**fields)
     # As when JAX unflattens it, since a constructor may take other arguments than the fields.
     built = object.__new__(cls)
     for name, value in fields.items():

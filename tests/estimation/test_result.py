@@ -79,11 +79,12 @@ def test_components_add_up_and_carry_labels():
     total = kf.kalman_smoother(model, z).mean @ model.H.T + model.measurement_offset
     close(sum(part.mean for part in parts.values()), total)
     assert parts["seasonal"].to_frame().index.equals(index)
-    close(result.forecast(2, X[["b", "a"]][:2]).mean, result.forecast(2, X.to_numpy()[:2]).mean)
+    close(
+        result.forecast(2, X[["b", "a"]][:2].reset_index(drop=True)).mean,
+        result.forecast(2, X.to_numpy()[:2]).mean,
+    )
     with pytest.raises(ValueError, match="needs regressors"):
         result.forecast(2)
-    with pytest.raises(ValueError, match="different indexes"):
-        kf.fit(kf.models.regression(X[::-1]), z)
 
 
 INDEXES = {

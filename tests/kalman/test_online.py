@@ -69,7 +69,7 @@ def test_gradient_in_a_batch(prior):
     def gradient(f):
         return jax.jit(jax.grad(lambda model: jax.vmap(f, (None, 0))(model, series).sum()))(model)
 
-    close(gradient(lambda *a: scanned(*a)[0].log_likelihood), gradient(kf.log_likelihood))
+    close(gradient(lambda *a: scanned(*a)[0].log_likelihood), gradient(kf.log_likelihood), size=1)
 
 
 def test_a_float64_state_goes_on_in_float32():

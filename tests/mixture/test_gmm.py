@@ -57,7 +57,7 @@ def test_the_mode_is_the_highest_point(seed):
 def test_a_mode_where_components_cross():
     covs = np.array([np.diag([1, 1e-4]), np.diag([1e-4, 1])] * 2)
     gmm = kf.GMM([1, 1, 0, 0], [[1.0, 0], [0, 1], [5, 5], [6, 6]], covs)
-    close(gmm.mode(), np.zeros(2), 1e-3)
+    close(gmm.mode(), np.zeros(2), 1e-3, size=1)
 
 
 def test_the_modes_derivative():

@@ -12,7 +12,7 @@ from dense import close
 from storage.examples import EXAMPLES, NILE, START, build
 
 import jaxkf as kf
-from jaxkf.core.tables import Labels
+from jaxkf.data.labels import Labels
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -119,7 +119,7 @@ BAD = [
     ("cut short", b""),
     ("not a jaxkf file", b"year,flow\n1871,1120\n"),
     ("not a jaxkf file", safetensors.numpy.save({"weight": np.ones(2)})),
-    ("newer", with_tree("null", "2")),
+    ("newer", with_tree("null", "3")),
     ("nested more than 64", with_tree('["list",[' * 70 + "]]" * 70)),
     ("nested more than 64", with_tree("[" * 100_000)),
     ("damaged", with_tree(json.dumps(["os.system", {"command": "true"}]))),

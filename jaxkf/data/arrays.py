@@ -6,7 +6,8 @@ import jax
 import jax.core
 import numpy as np
 
-from jaxkf.core.tables import is_pandas, is_polars
+from jaxkf.core.ownership import owned
+from jaxkf.data.labels import text_columns
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -25,39 +26,15 @@ def as_array(value: Any, name: str) -> Any:
             return value
         if value.dtype.kind != "O":
             raise ValueError(f"{name} must hold real numbers; got dtype {value.dtype}.")
-    _check_columns(value, name)
-    try:
-        return _convert(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
-
-
-def _check_columns(table: Any, name: str) -> None:
-    """Name a column of text or dates. Beside numbers, polars would turn dates into more numbers."""
-    if is_polars(table) and hasattr(table, "schema"):
-        others = [
-            c
-            for c, kind in table.schema.items()
-            if not kind.is_numeric() and kind.to_python() not in (bool, type(None))
-        ]
-    elif is_pandas(table) and table.ndim == 2:
-        from pandas.api.types import infer_dtype
-
-        kinds = {
-            table.columns[i]: infer_dtype(table.iloc[:, i])
-            for i, dtype in enumerate(table.dtypes)
-            if dtype.kind not in "fiub"
-        }
-        others = [
-            c for c, kind in kinds.items() if kind.startswith(("string", "date", "time", "period"))
-        ]
-    else:
-        return
-    if others:
+    if others := text_columns(value):
         raise ValueError(
             f"{name}'s column {others[0]!r} does not hold numbers. Drop it, or if it holds the "
             "times of a pandas table, make it the index."
         )
+    try:
+        return _convert(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
 
 
 def _convert(value: Any) -> np.ndarray:
@@ -71,16 +48,14 @@ def _convert(value: Any) -> np.ndarray:
     return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
 
 
-def check_count(value: Any, name: str, least: int = 1) -> int:
-    """A whole number that fixes a shape or a loop length."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a Python int of at least {least}; got {value!r}.")
-    return int(value)
+def own_array(value: Any, name: str) -> Any:
+    """`as_array` for an object that keeps the array."""
+    return owned(as_array(value, name))
 
 
-def namespace(array: Any) -> Any:
-    """`jax.numpy` for a JAX array and `numpy` otherwise, for a constructor that keeps its kind."""
-    return jax.numpy if isinstance(array, jax.Array) else np
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any array is JAX's and `numpy` otherwise, for code that keeps their kind."""
+    return jax.numpy if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def require(holds: Any, message: str) -> None:
@@ -96,7 +71,7 @@ def optional_array(value: Any, name: str) -> Any:
 
 def non_negative(value: Any, name: str) -> Any:
     """A setting that is one number. It is passed as an array, so a new value compiles nothing."""
-    array = as_array(value, name)
+    array = own_array(value, name)
     if array.shape != () or not (isinstance(array, jax.Array) or 0 <= array < np.inf):
         raise ValueError(f"{name} must be one finite number, 0 or more; got {value!r}.")
     return array
