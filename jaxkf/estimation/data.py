@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core.ownership import owned
-from jaxkf.core.precision import Exact
+from jaxkf.core.precision import Exact, eps
 from jaxkf.core.printing import concrete
-from jaxkf.data.arrays import as_array
+from jaxkf.data.arrays import as_array, namespace
 from jaxkf.data.labels import NO_LABELS, Labels, is_labelled, match_columns, match_rows
 from jaxkf.data.series import padded, read_members
 from jaxkf.data.time_axis import as_index, check_order, is_time
@@ -39,6 +39,13 @@ class Data(eqx.Module):
     inputs: Inputs
     mode: Mode = eqx.field(static=True)
     resolution: float = eqx.field(static=True)
+    magnitude: Any = None
+    """Where z holds differences, the largest measurement (B, m) that they were taken of."""
+
+    def rounding(self) -> Float[Array, "B m"]:
+        """The largest rounding error in each column of each series."""
+        magnitude = largest(self.z) if self.magnitude is None else self.magnitude
+        return max(self.resolution, eps(self.z)) * magnitude
 
     def timeline(self, labels: Labels) -> Timeline:
         """The index and the length of each series."""
@@ -47,6 +54,11 @@ class Data(eqx.Module):
             return Timeline((labels.index_of(0),), (self.z.shape[1],))
         lengths = tuple(np.asarray(self.lengths, int).tolist())
         return Timeline(tuple(map(labels.index_of, range(len(lengths)))), lengths)
+
+
+def largest(z: Float[Array, "B T m"]) -> Float[Array, "B m"]:
+    """The largest measurement, in size, of each column of each series."""
+    return abs(z).max(1, where=namespace(z).isfinite(z), initial=0)
 
 
 def _holds_series(z: Any, each: bool) -> bool:

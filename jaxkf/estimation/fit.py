@@ -15,7 +15,7 @@ from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_f
 from jaxkf.data.arrays import non_negative
 from jaxkf.data.labels import Labels
 from jaxkf.estimation import summary
-from jaxkf.estimation.data import Data, input_columns, read, read_inputs
+from jaxkf.estimation.data import Data, input_columns, largest, read, read_inputs
 from jaxkf.estimation.driver import run, side_by_side
 from jaxkf.estimation.optimizer import train
 from jaxkf.estimation.result import FitResult, Origin, check_index
@@ -129,15 +129,16 @@ def _warn_of_idle_parameters(result: FitResult) -> None:
     assert isinstance(result._origin, Origin)
     search = result._origin.search
     idle = (to_host(search.probing.scale) == 0).any(-1) | result._spec.may_be_collinear()
-    if not (idle & to_host(search.converged)).any():
+    judged = to_host(search.converged) & ~to_host(search.exact)
+    if not (idle & judged).any():
         return
     flags = summary.entries(result.identified, np.ndim(search.converged))
-    names = [name for name, known in flags.items() if (~known & search.converged).any()]
+    names = [name for name, known in flags.items() if (~known & judged).any()]
     if names:
         warnings.warn(
             f"The data cannot determine {', '.join(names[:10])}{' ...' * (len(names) > 10)}, which "
-            "the result marks as not identified. Another term has the same effect, as a level has "
-            "that of a constant regressor. Drop one of the two, or fix its parameter.",
+            "the result marks as not identified. Look for two terms with the same effect, such as a "
+            "level and a constant regressor, and drop one of them or fix its parameter.",
             IdentificationWarning,
             stacklevel=3,
         )
@@ -182,8 +183,9 @@ def _estimate(
     if not transformed() and not is_spread(data.z):
         simpler, z = task.spec.simplified(np.asarray(data.z))
         if simpler is not task.spec:
-            z = jax.device_put(z) if isinstance(data.z, jax.Array) else z
-            searched = Task(simpler, dataclasses.replace(data, z=z), task.method)
+            arrays = z, largest(np.asarray(data.z))
+            z, magnitude = jax.device_put(arrays) if isinstance(data.z, jax.Array) else arrays
+            searched = Task(simpler, dataclasses.replace(data, z=z, magnitude=magnitude), method)
     width = side_by_side(model.A.shape[-1] if model.A.ndim > 1 else 1, len(data.z))
     if optimizer is not None:
         state = train(searched, state, key, optimizer, batch_size, int(settings.max_iter))

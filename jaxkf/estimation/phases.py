@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxkf.core.precision import eps
 from jaxkf.core.transforms import select
 from jaxkf.estimation.coordinates import Layout
 
@@ -76,36 +77,59 @@ class Probing(NamedTuple):
     axis: Int[Array, ""]
     step: Float[Array, ""]
     trials: Int[Array, ""]
+    earlier: Float[Array, " 2"]
+    """The length of the last step along this axis, and the bend that it met."""
 
     @staticmethod
     def begin(best: Point, scale: Array, layout: Layout, axis: Any = 0) -> "Probing":
         guess = jnp.where(scale > 0, 0.2 * scale, 0.03 * jnp.where(best.x == 0, 1, jnp.abs(best.x)))
         steps = jnp.minimum(guess, layout.reach.astype(guess.dtype)) * jnp.where(best.g > 0, -1, 1)
-        return Probing(scale, jnp.int32(axis), steps[axis], jnp.int32(0))
+        return Probing(scale, jnp.int32(axis), steps[axis], jnp.int32(0), jnp.zeros(2, guess.dtype))
 
     def propose(self, best: Point) -> Array:
         return best.x + jnp.where(np.arange(len(best.x)) == self.axis, self.step, 0)
 
-    def learn(self, best: Point, trial: Point, layout: Layout) -> tuple[Point, "Probing", Array]:
+    def _only_rounding(self, best: Point, trial: Point, bend: Array, noise: Array) -> Array:
+        """Whether a bend is rounding in the gradient, along an axis that changes nothing.
+
+        A long enough step finds such a bend on any flat axis. It differs from curvature in that the
+        value does not follow it, or in that it grows no faster than the step.
+        """
+        slope, change = jnp.abs(best.g[self.axis] * self.step), jnp.abs(trial.f - best.f)
+        unfelt = (jnp.maximum(slope, change) < eps(bend) ** 0.25 * bend) & (noise < 0.2 * bend)
+        growth = jnp.abs(self.step) / self.earlier[0]
+        linear = (growth > 30) & (bend < self.earlier[1] * growth**1.4) & (slope < 30 * bend)
+        linear &= (self.earlier[1] > eps(bend) ** 1.2) & (jnp.maximum(bend, change) < 1e-2)
+        return jnp.isfinite(trial.f) & (unfelt | linear)
+
+    def learn(
+        self, best: Point, trial: Point, layout: Layout, noise: Array
+    ) -> tuple[Point, "Probing", Array]:
         here = np.arange(len(best.x)) == self.axis
         length, reach = jnp.abs(self.step), jnp.asarray(layout.reach, trial.f.dtype)[self.axis]
         bend = jnp.abs((trial.g - best.g)[self.axis] * self.step)
         rise = jnp.abs(trial.f - best.f - best.g[self.axis] * self.step)
+        unbounded = (reach == jnp.inf) & jnp.asarray(layout.groups < 0)[self.axis]
+        flat = unbounded & self._only_rounding(best, trial, bend, noise)
         # A step across a narrow valley can end on a slope like the one it began on.
         bend = jnp.where(
             jnp.isfinite(trial.f), jnp.where(rise > 10, jnp.maximum(bend, rise), bend), 1e3
         )
-        settled = (bend < 20) & ((bend > 1e-3) | (length >= reach)) | (self.trials >= 10)
+        settled = (bend < 20) & ((bend > 1e-3) | (length >= reach)) | (self.trials >= 10) | flat
         # With no curvature to go by, a slope must not pass for convergence.
         size = jnp.maximum(jnp.abs(best.x[self.axis]), length)
         unmeasured = jnp.where(jnp.abs(best.g[self.axis]) * size > 1e-10, size, 0)
         measured = jnp.where(
             jnp.isfinite(trial.f) & (bend > 1e-20), length * bend**-0.5, unmeasured
         )
-        scale = jnp.where(here, jnp.minimum(measured, 2 * reach), self.scale)
-        best = select(settled & (trial.f < best.f), trial, best)
-        length = jnp.minimum(length * jnp.clip((0.05 / bend) ** 0.5, 1e-3, 1e3), reach)
-        again = self._replace(step=jnp.sign(self.step) * length, trials=self.trials + 1)
+        scale = jnp.where(here, jnp.where(flat, 0, jnp.minimum(measured, 2 * reach)), self.scale)
+        best = select(settled & ~flat & (trial.f < best.f), trial, best)
+        step = jnp.minimum(length * jnp.clip((0.05 / bend) ** 0.5, 1e-3, 1e3), reach)
+        again = self._replace(
+            step=jnp.sign(self.step) * step,
+            trials=self.trials + 1,
+            earlier=jnp.stack([length, jnp.where(jnp.isfinite(trial.f), bend, 0)]),
+        )
         after = select(settled, Probing.begin(best, scale, layout, self.axis + 1), again)
         return best, after, after.axis == len(best.x)
 

@@ -44,6 +44,8 @@ class Search(eqx.Module, Exact):
     """The iterations in a row that have gained nothing beyond rounding."""
     iterations: Int[Array, "*batch"]
     converged: Bool[Array, "*batch"]
+    exact: Bool[Array, "*batch"]
+    """Whether the model turned out to fit the data exactly. `finish` decides that."""
     status: Status
     """That of the starting point, until a valid point is found."""
 
@@ -51,9 +53,8 @@ class Search(eqx.Module, Exact):
     def begin(x: Array, layout: Layout) -> "Search":
         best, zero = Point(x, jnp.array(jnp.inf, x.dtype), 0 * x), jnp.int32(0)
         phases = Sizing.begin(x), Probing.begin(best, 0 * x, layout), Descent.empty(x)
-        return Search(
-            best, zero, *phases, best.f, zero, zero, zero, jnp.array(False), first_failure()
-        )
+        no = jnp.array(False)
+        return Search(best, zero, *phases, best.f, zero, zero, zero, no, no, first_failure())
 
     def at(self, x: Array) -> "Search":
         """A search whose next turn evaluates x, and keeps that as its best point if it is valid."""
@@ -101,7 +102,7 @@ def advance(
         return dataclasses.replace(s, best=best, sizing=sizing, probing=probing, phase=phase)
 
     def probe(s: Search, trial: Point) -> Search:
-        best, probing, finished = s.probing.learn(s.best, trial, layout)
+        best, probing, finished = s.probing.learn(s.best, trial, layout, noise(s))
         steep = steepness(best, probing.scale)
         stalled = (s.before - best.f <= noise(s) + 0.1 * loose**2) | (s.iterations >= max_iter)
         converged = finished & (steep <= jnp.where(stalled, loose, 4 * tight))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.precision import cast, compiled
 from jaxkf.core.status import Cause, Status, failure, first_failure, first_in_batch, nan_unless
 from jaxkf.core.transforms import refuse_derivative
@@ -23,6 +24,9 @@ from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
 from jaxkf.kalman.problem import Method
 
 T = TypeVar("T")
+
+# In roundings of the data, twice the least standard deviation that the filter accepts.
+_RESOLVED = 100.0
 
 
 class Series(NamedTuple):
@@ -63,7 +67,7 @@ class Task(eqx.Module):
 
         def alone(data: Data, *args: Any) -> T:
             data = jax.tree.map(lambda a: a[None], data)
-            data = Data(data.z, data.lengths, data.inputs, "one", data.resolution)
+            data = dataclasses.replace(data, mode="one")
             return function(Task(self.spec, data, self.method), *args)
 
         return jax.vmap(alone)(self.data, *args)
@@ -100,6 +104,12 @@ class Task(eqx.Module):
             return jnp.maximum((~jnp.isnan(series.z)).sum(dtype=jnp.int32) - used, 0)
 
         return self.for_each_series(count, values).sum()
+
+    def ceiling(self, width: float) -> Array:
+        """The log-likelihood of exact predictions whose standard deviation is `width` roundings."""
+        count = jnp.isfinite(self.data.z).sum(1, dtype=self.data.z.dtype)
+        terms = 0.5 * LOG_2PI + jnp.log(width * self.data.rounding())
+        return -jnp.where(count > 0, count * terms, 0).sum()
 
 
 class Settings(NamedTuple):
@@ -163,6 +173,10 @@ def advance(task: Task, state: Search, settings: Settings) -> Search:
 
         def objective(x: Array) -> tuple[Array, Status]:
             value, status = task.log_likelihood(values_at(tree, x))
+            if task.data.magnitude is not None:
+                # The filter's check of precision sees the differences, but forecasts use the data.
+                beyond = failure(Cause.PRECISION, value > task.ceiling(_RESOLVED), "z")
+                status = first_failure(status, beyond)
             return -value, status
 
         count = jnp.isfinite(task.data.z).sum(dtype=task.data.z.dtype)
@@ -181,6 +195,18 @@ class Estimate(NamedTuple):
     observations: Array
 
 
+def _judged_for_exactness(task: Task, state: Search, shape: Layout, observations: Array) -> Search:
+    """Count a search as converged if the model fits the data exactly, as a drift fits a line.
+
+    The variances are then best at zero, and only rounding has stopped them. Their slope together
+    is the number of observations less the sum of the squared residuals, which is nearly nothing.
+    """
+    slope = jnp.where(shape.groups >= 0, state.best.g * state.best.x, 0).sum()
+    each = task.ceiling(100 * _RESOLVED) / jnp.isfinite(task.data.z).sum(dtype=slope.dtype)
+    exact = state.status.ok & (slope > 0.9 * observations) & (-state.best.f > each * observations)
+    return dataclasses.replace(state, exact=exact, converged=state.converged | exact)
+
+
 @compiled
 def finish(task: Task, state: Search) -> Estimate:
     """The best of each estimate's searches, in the users' terms."""
@@ -189,7 +215,8 @@ def finish(task: Task, state: Search) -> Estimate:
         if state.phase.ndim:
             best = jnp.argmin(state.best.f)
             state = jax.tree.map(lambda a: a[best], state)
-        values = values_at(task.start(), state.best.x)
+        values = values_at(tree := task.start(), state.best.x)
+        state = _judged_for_exactness(task, state, layout(tree), task.observations(values))
         found = hide_static(values), task.model(values), -state.best.f
         return Estimate(state, *nan_unless(state.status.ok, found), task.observations(values))
 

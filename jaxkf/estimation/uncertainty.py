@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled, eps, transformed
 from jaxkf.data.arrays import namespace
-from jaxkf.estimation.coordinates import margins, only_parameters, unflatten
+from jaxkf.estimation.coordinates import layout, margins, only_parameters, unflatten
 from jaxkf.estimation.driver import run
 from jaxkf.estimation.search import Search
 from jaxkf.estimation.task import Settings, Task
@@ -65,8 +65,10 @@ def _assess_one(task: Task, state: Search, gradients: Float[Array, "directions p
     p, rounding = len(x), eps(x)
     hessian = (gradients[:p] - gradients[p:]) * scale / (2 * _stride(x))
     tolerance = max(0.02, 3 * rounding**0.2) * scale
+    # In an exact fit every variance is at zero, and the curvature is lost in rounding.
+    tolerance = jnp.where(state.exact, jnp.where(layout(tree).groups >= 0, jnp.inf, 0), tolerance)
     # A coordinate on a boundary is held there, and so is one with an invalid model beside it.
-    walled = ~jnp.isfinite(hessian).all(1)
+    walled = ~jnp.isfinite(hessian).all(1) & ~state.exact
     held = (margins(tree, x) < tolerance) | walled
     hessian = jnp.where(held[:, None] | held, jnp.eye(p, dtype=x.dtype), hessian)
     curvatures, axes = jnp.linalg.eigh(hessian)
@@ -86,8 +88,9 @@ def _assess_one(task: Task, state: Search, gradients: Float[Array, "directions p
     edge = ravel_pytree(unflatten(tree, lambda a, *parts: a.on_boundary(*parts), x, tolerance))[0]
     edge |= share(scaled * walled, scaled)
     unidentified = (share(along * flat, along) | (jacobian * (scale == 0)).any(1)) & ~edge
+    unidentified &= ~state.exact
     errors = jnp.sqrt((along**2 / jnp.where(flat, jnp.inf, curvatures)).sum(1))
-    errors = jnp.where(edge | unidentified | ~state.converged, jnp.nan, errors)
+    errors = jnp.where(edge | unidentified | ~state.converged | state.exact, jnp.nan, errors)
     flags = lambda a: jax.tree.map(lambda b: b > 0, unravel(a.astype(x.dtype)))  # noqa: E731
     return Uncertainty(
         unravel(errors), flags(edge & state.status.ok), flags(~unidentified & state.status.ok)
