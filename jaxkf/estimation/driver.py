@@ -51,9 +51,12 @@ def side_by_side(states: int, count: int) -> int:
 
 def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Search:
     leaves, structure = jax.tree.flatten(state)
-    leaves = [np.array(leaf) for leaf in leaves]
+    # Where a series has several starts, each is a search of its own and ends on its own.
+    lead, searches = np.shape(state.done), np.size(state.done)
+    leaves = [np.array(leaf).reshape(searches, *leaf.shape[len(lead) :]) for leaf in leaves]
+    starts = searches // lead[0]
     x64, platform = jax.enable_x64.value, "cpu" if on_cpu() else "gpu"
-    waiting, taken = ~np.asarray(state.done), np.zeros(len(task.data.z), int)
+    waiting, taken = ~np.ravel(state.done), np.zeros(searches, int)
 
     def stretch(chosen: np.ndarray) -> None:
         rows, turns = (
@@ -62,7 +65,9 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
         )
         # The caller's `with` blocks do not reach other threads.
         with jax.enable_x64(x64), tuned_for(platform):
-            part = dataclasses.replace(task, data=jax.tree.map(lambda a: a[rows], task.data))
+            part = dataclasses.replace(
+                task, data=jax.tree.map(lambda a: a[rows // starts], task.data)
+            )
             states = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
             moved = jax.device_get(advance(part, states, _for(settings, turns)))
         for leaf, new in zip(leaves, jax.tree.leaves(moved), strict=True):
@@ -80,6 +85,7 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
             # The first batch runs alone, so that only it compiles.
             chosen = chosen[: width * (cores if taken.any() else 1)]
             list(pool.map(stretch, np.array_split(chosen, -(-len(chosen) // width))))
-            progress.show(f"{(~waiting).sum()} of {len(waiting)} series finished")
+            left = waiting.reshape(-1, starts).any(1)
+            progress.show(f"{(~left).sum()} of {len(left)} series finished")
     progress.close()
-    return jax.tree.unflatten(structure, leaves)
+    return jax.tree.unflatten(structure, [a.reshape(*lead, *a.shape[1:]) for a in leaves])

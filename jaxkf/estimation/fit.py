@@ -186,7 +186,9 @@ def _estimate(
             arrays = z, largest(np.asarray(data.z))
             z, magnitude = jax.device_put(arrays) if isinstance(data.z, jax.Array) else arrays
             searched = Task(simpler, dataclasses.replace(data, z=z, magnitude=magnitude), method)
-    width = side_by_side(model.A.shape[-1] if model.A.ndim > 1 else 1, len(data.z))
+    width = state.done.size
+    if data.mode == "each":
+        width = side_by_side(model.A.shape[-1] if model.A.ndim > 1 else 1, width)
     if optimizer is not None:
         state = train(searched, state, key, optimizer, batch_size, int(settings.max_iter))
     state, values, model, value, count = finish(task, run(searched, state, settings, width))

@@ -213,7 +213,8 @@ def finish(task: Task, state: Search) -> Estimate:
 
     def one(task: Task, state: Search) -> Estimate:
         if state.phase.ndim:
-            best = jnp.argmin(state.best.f)
+            # Of searches that end at one maximum, take one that has converged.
+            best = jnp.argmin(jnp.where(state.converged, state.best.f, state.best.f + 1e-4))
             state = jax.tree.map(lambda a: a[best], state)
         values = values_at(tree := task.start(), state.best.x)
         state = _judged_for_exactness(task, state, layout(tree), task.observations(values))

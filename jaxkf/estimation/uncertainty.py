@@ -40,14 +40,19 @@ def assess(task: Task, state: Search, settings: Settings, width: int) -> Uncerta
     steps, xp = _stride(x) * state.probing.scale, namespace(x)
     directions = np.concatenate([np.eye(p), -np.eye(p)]).astype(x.dtype)
 
-    def gradient(direction: Any) -> Any:
+    def gradient(direction: Any, state: Search = state) -> Any:
         once = settings._replace(turns=np.ones(()))
         return run(task, state.at(x + direction * steps), once, width).best.g
 
     if transformed():
         gradients = jnp.moveaxis(lax.map(gradient, directions), 0, -2)
-    else:
+    elif task.data.mode == "each" or width == 1:
         gradients = xp.stack([gradient(direction) for direction in directions], -2)
+    else:
+        # The search's program takes `width` starts at a time, so it gets as many directions.
+        stack = jax.tree.map(lambda a: xp.broadcast_to(a, (width, *a.shape)), state)
+        groups = np.resize(directions, (-(-2 * p // width), width, p))
+        gradients = xp.concatenate([gradient(group, stack) for group in groups])[: 2 * p]
     return _assess(task, state, gradients)
 
 

@@ -13,7 +13,7 @@ from jaxkf.core import limits
 from jaxkf.core.limits import check_count
 from jaxkf.estimation.parameters import Covariance, InvertibleMA, Positive, StationaryAR
 from jaxkf.models.component import Block, Component, check_one_column
-from jaxkf.models.statistics import autocovariances, centred, mean, variance
+from jaxkf.models.statistics import autocovariances, centred, mean, spectral_peaks, variance
 
 
 def _polynomial(coefficients: Array, step: int) -> Array:
@@ -42,6 +42,11 @@ def _yule_walker(gamma: Array) -> tuple[Array, Array]:
     ahead = jnp.hstack(list(gamma[1:]))
     coefficients = jnp.nan_to_num(jnp.linalg.solve(toeplitz, ahead.T).T)
     return coefficients.reshape(m, p, m).swapaxes(0, 1), gamma[0] - coefficients @ ahead.T
+
+
+def _roots_at(angle: Array, radius: float) -> Array:
+    """a with 1 − a[0] B − a[1] B² zero at B = exp(± i angle) / radius."""
+    return jnp.stack([2 * radius * jnp.cos(angle), jnp.full_like(angle, -(radius**2))])
 
 
 class _Sarima(Component):
@@ -95,6 +100,31 @@ class _Sarima(Component):
                 found[f"{prefix}ma"] = InvertibleMA(jnp.zeros(ma, z.dtype))
         return found | ({"constant": mean(w)[0]} if self.constant else {})
 
+    def other_parameters(self, z: Array) -> list[dict[str, Any]]:
+        """Starts at which an AR and an MA factor nearly cancel.
+
+        Such a pair adds one peak or trough to the spectrum, and the likelihood of a mixed model
+        has a local maximum for each place where one fits. The places tried are the two ends of
+        the spectrum and, where a pair of complex roots is possible, the peaks of the periodogram.
+        """
+        p, _, q = self.order
+        if min(p, q) == 0:
+            return []
+        pairs = [([0.9], [0.7]), ([-0.9], [-0.7]), ([0.6], [0.95])]
+        if min(p, q) > 1:
+            highest, sharpest, second = spectral_peaks(centred(self._differenced(z)))
+            pairs[2:] = [([0.8], [1.5, -0.54]), ([1.3, -0.45], [1.7, -0.72])]
+            radii = (highest, 0.95, 0.8), (sharpest, 0.98, 0.93), (second, 0.95, 0.8)
+            pairs += [(_roots_at(angle, ar), _roots_at(angle, ma)) for angle, ar, ma in radii]
+
+        def padded(factor: Any, order: int) -> Array:
+            return jnp.pad(jnp.asarray(factor, z.dtype), (0, order - len(factor)))
+
+        return [
+            {"ar": StationaryAR(padded(ar, p)), "ma": InvertibleMA(-padded(ma, q))}
+            for ar, ma in pairs
+        ]
+
     def block(self, p: dict[str, Array]) -> Block:
         none = jnp.zeros(0, p["variance"].dtype)
 
@@ -123,6 +153,9 @@ def sarima(order: Any, seasonal: Any = None, constant: bool = False) -> Componen
     Its log-likelihood is that of the differenced series, and it takes gaps. The parameters are
     `sarima.` and each of `ar`, `ma`, `seasonal_ar`, `seasonal_ma`, `variance` and `constant`,
     which is the mean of the differenced series. MA terms have a plus sign.
+
+    With both AR and MA terms the likelihood often has several maxima, so a fit runs four searches
+    side by side, or eight if p and q are both 2 or more. A start in `params=` replaces them.
     """
     seasonal = (0, 0, 0, 2) if seasonal is None else seasonal
     if np.shape(order) != (3,) or np.shape(seasonal) != (4,):

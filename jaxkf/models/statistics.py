@@ -1,7 +1,10 @@
 """Rough statistics of series (B, T, m) with gaps, for starting values."""
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
+
+from jaxkf.core.precision import eps
 
 
 def mean(z: Float[Array, "B T m"]) -> Float[Array, " m"]:
@@ -30,3 +33,18 @@ def autocovariances(e: Float[Array, "B T m"], lags: int) -> Float[Array, "{lags}
     later = jnp.pad(e, ((0, 0), (0, lags), (0, 0)))
     later = later[:, jnp.arange(lags + 1)[:, None] + jnp.arange(e.shape[1])]
     return jnp.einsum("bkti,btj->kij", later, e)
+
+
+def spectral_peaks(e: Float[Array, "B T 1"]) -> Float[Array, " 3"]:
+    """Angles a step: of the periodogram's top, and of the two peaks that stand out the most."""
+    bands, per_band = 128, -(-e.shape[1] // 128)
+    power = (jnp.abs(jnp.fft.rfft(e[..., 0], 2 * bands * per_band)) ** 2).sum(0)
+    power = power[:-1].reshape(bands, per_band).mean(1)[1:]
+    angles = np.pi * (np.arange(1, bands) + 0.5 - 0.5 / per_band) / bands
+    near = np.exp(-0.5 * ((angles - angles[:, None]) / 0.35) ** 2)
+    logarithm = jnp.log(jnp.maximum(power, eps(e) * power.max()))
+    excess = logarithm - jnp.asarray(near / near.sum(1, keepdims=True), e.dtype) @ logarithm
+    angles = jnp.asarray(angles, e.dtype)
+    elsewhere = jnp.abs(angles - angles[excess.argmax()]) > 0.25
+    second = jnp.where(elsewhere, excess, -jnp.inf).argmax()
+    return angles[jnp.stack([power.argmax(), excess.argmax(), second])]
