@@ -137,8 +137,8 @@ def _warn_of_idle_parameters(result: FitResult) -> None:
     if names:
         warnings.warn(
             f"The data cannot determine {', '.join(names[:10])}{' ...' * (len(names) > 10)}, which "
-            "the result marks as not identified. Look for two terms with the same effect, such as a "
-            "level and a constant regressor, and drop one of them or fix its parameter.",
+            "the result marks as not identified. Look for two terms with the same effect, such as "
+            "a level and a constant regressor, and drop one of them or fix its parameter.",
             IdentificationWarning,
             stacklevel=3,
         )

@@ -7,6 +7,8 @@ from jaxtyping import Bool, Float
 # The standard deviation of the smoothing kernel, in steps of the grid. It leaves a thousandth of
 # a ripple at the grid's own frequency, which would otherwise be read as a constant offset.
 _WIDTH = 0.6
+# The rows that are kept for each step of the grid.
+_DENSEST = 12
 
 
 def distinct_times(
@@ -40,23 +42,33 @@ def interpolated(phase: np.ndarray, known: np.ndarray, values: np.ndarray) -> np
 
 
 def smoothed(phase: np.ndarray, values: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """Evenly spaced phases, and the rows there without the detail that `steps` phases would alias.
-
-    Each is the value of a straight line fitted to the rows around it. Unlike an average, that
-    does not pull the two ends inwards.
-    """
+    """Evenly spaced phases, and the rows there, less the detail that `steps` phases would alias."""
     count = int(np.clip(1 / np.median(np.diff(phase)), len(phase) - 1, 8 * len(phase)).round()) + 1
     even = np.linspace(0, 1, count)
     rows = interpolated(even, phase, values).reshape(count, -1)
+    if (block := count // (_DENSEST * steps)) > 1:
+        # Thinned first, as the time that the kernel takes grows with the square of the rows.
+        rows = scipy.ndimage.uniform_filter1d(rows, 2 * block + 1, 0, mode="nearest")
+        dense, even = even, np.linspace(0, 1, count := count // block)
+        rows = interpolated(even, dense, rows)
     # The kernel narrows to nothing as the rows become as few as the steps.
     width = _WIDTH * np.sqrt(((count - 1) / (steps - 1)) ** 2 - 1)
-    offsets = np.arange(-(reach := int(4 * width) + 1), reach + 1)
+    from_end = np.minimum(np.arange(count), np.arange(count)[::-1])[:, None] + 1
+    # Half a kernel cannot tell a ripple from a slope, so the ends take a wider one.
+    near_end = np.exp(-((from_end / (5 * width)) ** 4))
+    narrow, wide = (_local_lines(rows - rows[0], from_end, k * width) for k in (1, 3))
+    return even, (rows[0] + narrow + near_end * (wide - narrow)).reshape(count, *values.shape[1:])
+
+
+def _local_lines(rows: np.ndarray, from_end: np.ndarray, width: float) -> np.ndarray:
+    """Each row on a line fitted to its neighbours. An average would pull the ends inwards."""
+    offsets = np.arange(-(reach := int(4 * width) + 2), reach + 1)
     kernel = np.maximum(np.exp(-0.5 * (offsets / width) ** 2), 1e-12)
+    # The rows fade in and out, since a kernel that is cut off sharply lets a ripple through.
+    weights = -np.expm1(-0.5 * (from_end / width) ** 2)
 
     def moment(a: np.ndarray, power: int) -> np.ndarray:
-        return scipy.ndimage.correlate1d(a, kernel * offsets**power, axis=0, mode="constant")
+        return scipy.ndimage.correlate1d(weights * a, kernel * offsets**power, 0, mode="constant")
 
-    s0, s1, s2 = (moment(np.ones((count, 1)), power) for power in range(3))
-    changes = rows - rows[0]
-    fitted = (s2 * moment(changes, 0) - s1 * moment(changes, 1)) / (s0 * s2 - s1**2)
-    return even, (rows[0] + fitted).reshape(count, *values.shape[1:])
+    s0, s1, s2 = (moment(np.ones(1), power) for power in range(3))
+    return (s2 * moment(rows, 0) - s1 * moment(rows, 1)) / (s0 * s2 - s1**2)

@@ -36,10 +36,10 @@ def taken_apart(node: Any) -> _Parts | None:
 
 def _of_zone(zone: Any) -> _Parts | None:
     """A zone of the IANA database by its name, or a fixed offset with whatever name it has."""
-    if (name := getattr(zone, "key", None) or getattr(zone, "zone", None)) is not None:
-        return "zone", {"name": name}
     if type(zone).__module__.startswith("dateutil") and hasattr(zone, "_filename"):
         return "zone", {"name": "dateutil/" + zone._filename.rpartition("zoneinfo/")[2]}
+    if (name := getattr(zone, "key", None) or getattr(zone, "zone", None)) is not None:
+        return "zone", {"name": name}
     if (offset := zone.utcoffset(None)) is None:
         return None
     name = zone.tzname(None)

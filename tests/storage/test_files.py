@@ -1,20 +1,27 @@
 """Saving and loading, the files of every format so far, and files that are not ours."""
 
+import datetime
 import json
 from pathlib import Path
 
+import dateutil.tz
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
 from dense import close
+from models import CV
+from pandas.tseries.holiday import USFederalHolidayCalendar
+from pandas.tseries.offsets import CustomBusinessDay
 from storage.examples import EXAMPLES, NILE, START, build
 
 import jaxkf as kf
 from jaxkf.data.labels import Labels
+from jaxkf.data.time_axis import following
 
-FORMAT_1 = Path(__file__).with_name("format_1")
+FORMAT_1, FORMAT_2 = map(Path(__file__).with_name, ("format_1", "format_2"))
 
 
 @pytest.fixture
@@ -34,9 +41,10 @@ def identical(found, expected):
         assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
 @pytest.mark.parametrize("name", ["models", "em", "skill"])
-def test_arrays_come_back_bit_for_bit_and_format_1_opens(path, name):
-    made, old = EXAMPLES[name](), kf.load(FORMAT_1 / f"{name}.safetensors")
+def test_arrays_come_back_bit_for_bit_and_every_format_opens(path, name, folder):
+    made, old = EXAMPLES[name](), kf.load(folder / f"{name}.safetensors")
     identical(again(path, made), made)
     assert jax.tree.structure(old) == jax.tree.structure(made)
     close(old, made, 1e-6)
@@ -47,10 +55,11 @@ def answers(result):
     return trees, result.aic, result.bic, result.residuals, result.forecast(3).to_frame().to_numpy()
 
 
-def test_a_fit_keeps_its_errors_labels_and_forecasts(path):
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=lambda folder: folder.name)
+def test_a_fit_keeps_its_errors_labels_and_forecasts(path, folder):
     made = EXAMPLES["fit"]()
     identical(answers(again(path, made)), answers(made))
-    old = kf.load(FORMAT_1 / "fit.safetensors")
+    old = kf.load(folder / "fit.safetensors")
     close(answers(old), answers(made), 1e-6)
     assert old.summary() == made.summary() and str(old.forecast(1).to_frame().index[0]) == "1971"
     close(old.final_state.mean, np.array([798.37]), 1e-5)
@@ -72,6 +81,7 @@ def test_a_fit_of_ones_own_function_says_what_it_needs(path):
 
 
 DAYS = pd.date_range("2020-03-27", periods=5)
+SUNDAY_TO_THURSDAY = np.busdaycalendar("1111001", ["2020-01-09"])
 INDEXES = [
     DAYS.tz_localize("Europe/Paris"),
     DAYS.as_unit("s").rename("day"),
@@ -79,6 +89,14 @@ INDEXES = [
     pd.date_range("2020-01-15", periods=5, freq=pd.DateOffset(months=1)),
     DAYS - DAYS[0],
     pd.period_range("2020", periods=5, freq="Q-MAR"),
+    DAYS.tz_localize("UTC"),
+    DAYS.tz_localize(dateutil.tz.gettz("America/New_York")),
+    DAYS.tz_localize(datetime.timezone(datetime.timedelta(hours=1), "CET")),
+    pd.date_range(
+        "2020-01-16", periods=5, freq=CustomBusinessDay(calendar=USFederalHolidayCalendar())
+    ),
+    pd.date_range("2020-01-01", periods=5, freq=CustomBusinessDay(calendar=SUNDAY_TO_THURSDAY)),
+    pd.date_range("2020-01-01", periods=5, freq="cbh"),
     pd.RangeIndex(3, 13, 2),
     pd.Index([0.5, 1.0]),
     pd.Index(["a", "b"]),
@@ -92,6 +110,43 @@ def test_labels(path):
         pd.testing.assert_index_equal(found.index, expected.index, exact=True)
         assert getattr(found.index, "freq", None) == getattr(expected.index, "freq", None)
         assert found.columns == expected.columns
+        assert list(map(repr, following(found.index, 400))) == list(
+            map(repr, following(expected.index, 400))
+        )
+
+
+def test_states_tests_and_trainable_trees(path):
+    model, gmm = CV.replace(P0="diffuse"), EXAMPLES["models"]()["gmm"]
+    state = kf.update(model, kf.initial_state(model), 1.0)
+    objects = [state, kf.innovation(model, state, 2.0), EXAMPLES["fit"]().ljung_box()]
+    objects += [kf.trainable(gmm), kf.trainable(gmm, "means"), jnp.array([1.5, 3e38], jnp.bfloat16)]
+    identical(loaded := again(path, objects), objects)
+    onward = lambda state: kf.update(model, kf.predict(model, state), 3.0)  # noqa: E731
+    identical(onward(loaded[0]), onward(state))
+
+
+def test_no_flipped_bit_loads_as_something_else(path):
+    gmm = kf.GMM([1.0], [[2.0]], [[[3.0]]])
+    kf.save(path, gmm)
+    whole = path.read_bytes()
+    for bit in range(8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged|not a jaxkf file|newer"):
+            kf.load(path)
+
+
+def test_format_1_keeps_the_names_and_the_pairing_of_many_series():
+    saved = kf.load(FORMAT_1 / "many.safetensors")
+    for name, future in ("table", None), ("list", np.ones(2)):
+        result, before = saved[name]
+        ahead = result.forecast(2, future)
+        close((ahead.mean, ahead.cov), (before.mean, before.cov))
+        pd.testing.assert_frame_equal(ahead.to_frame(), before.to_frame())
+    assert list(saved["table"][1].to_frame()["mean"]) == ["a", "b"]
+    close(kf.unwrap(jax.tree.map(lambda a: 2 * a, saved["trainable"])).R, 15099.0)
+    close(saved["track"][0].forecast(2).mean, saved["track"][1].mean)
 
 
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
