@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxkf.core.platform import with_automatic_sharding
+from jaxkf.core.programs import UNTRANSFORMED, get_program, transformations_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +31,8 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     Every array reaches it in one floating dtype, and its products run at full precision. With
     no floating JAX array and no transformation, it works in float64 whatever `jax_enable_x64`
-    says, unless every array is float32, and returns NumPy arrays.
+    says, unless every array is float32, and returns NumPy arrays. Its programs are kept in the
+    bounded store of `jaxkf.core.programs`.
     """
 
     def pinned(structure: Any, dtype: np.dtype, options: Any, *leaves: Any) -> Any:
@@ -40,7 +42,6 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
             return with_automatic_sharding(run, *cast(args, dtype))
 
     pinned.__name__ = function.__name__
-    jitted = jax.jit(pinned, static_argnums=(0, 1, 2))
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:
@@ -48,12 +49,15 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         leaves, structure = jax.tree.flatten(args)
         floating = [leaf for leaf in leaves if _floats(getattr(leaf, "dtype", None))]
         dtype, static = _working_dtype(floating), tuple(options.items())
-        if any(isinstance(leaf, jax.Array) for leaf in floating) or transformed():
-            return jitted(structure, jax.dtypes.canonicalize_dtype(dtype), static, *leaves)
+        if (traced := transformed()) or any(isinstance(leaf, jax.Array) for leaf in floating):
+            dtype = jax.dtypes.canonicalize_dtype(dtype)
+            around = transformations_of(leaves) if traced else UNTRANSFORMED
+            return get_program(pinned, (structure, dtype, static), leaves, around).run(*leaves)
         # JAX remembers an array object as float32 once a trace has read it so. A view is new.
         leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         with _allow(dtype):
-            return jax.tree.map(_to_numpy, jitted(structure, dtype, static, *leaves))
+            program = get_program(pinned, (structure, dtype, static), leaves)
+            return jax.tree.map(_to_numpy, program.run(*leaves))
 
     return call
 

@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, Shaped
 
 from jaxkf.core.platform import on_cpu
+from jaxkf.core.programs import bounded_jit
 
 Matrix = Float[Array, "... _rows _columns _lanes"]
 
@@ -128,7 +129,7 @@ def _batch(arrays: Any, axes: Any, *, cpu: bool) -> tuple[Matrix, int]:
 
 
 _product = Primitive("jaxkf_product")
-_product.def_impl(jax.jit(_compute, static_argnames="cpu"))
+_product.def_impl(bounded_jit(_compute))
 _product.def_abstract_eval(
     lambda a, b, cpu: jax.core.ShapedArray(_shape(a, b), jnp.result_type(a.dtype, b.dtype))
 )

@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxkf.core.platform import groups_of, on_cpu
+from jaxkf.core.programs import Program, get_program
 from jaxkf.core.transforms import map_chunks
 
 T = TypeVar("T")
@@ -57,27 +58,31 @@ def in_turns(function: Callable[..., T]) -> Callable[..., T]:
 def _bind(primitive: Primitive, function: Any, args: Any, options: Any, **params: Any) -> Any:
     leaves, structure = jax.tree.flatten(args)
     task = (function, structure, tuple(options.items()))
-    result = jax.tree.structure(_run.eval_shape(_abstract(leaves), task, True))
-    return jax.tree.unflatten(result, primitive.bind(*leaves, task=task, **params))
+    program, shapes = _trace(leaves, task)
+    # The jaxpr shows one equation for the whole task, so the store is told its true size.
+    outputs = primitive.bind(*leaves, task=task, inner_equations=program.equations, **params)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _abstract(arrays: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+def _trace(arrays: Any, task: Any) -> tuple[Program, Any]:
+    """The program of the fast path, and the shapes of its results."""
+    abstract = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+    program = get_program(_run, (task, True), abstract)
+    return program, program.run.eval_shape(*abstract)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _run(leaves: list[Any], task: Any, fast: bool) -> Any:
+def _run(task: Any, fast: bool, *leaves: Any) -> Any:
     function, structure, options = task
     with jax.default_matmul_precision("highest"):
         return function(*jax.tree.unflatten(structure, leaves), fast=fast, **dict(options))
 
 
 def _evaluate(*leaves: Any, task: Any, **_: Any) -> list[Any]:
-    return jax.tree.leaves(_run(list(leaves), task, True))
+    return jax.tree.leaves(get_program(_run, (task, True), leaves).run(*leaves))
 
 
 def _shapes(*arrays: Any, task: Any, **_: Any) -> list[Any]:
-    results = jax.tree.leaves(_run.eval_shape(_abstract(arrays), task, True))
+    results = jax.tree.leaves(_trace(arrays, task)[1])
     return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
 
 
@@ -87,14 +92,14 @@ def _differentiate(primals: Any, tangents: Any, *, task: Any, **_: Any) -> tuple
     def plain(*moved: Any) -> list[Any]:
         replaced = dict(zip(moving, moved, strict=True))
         leaves = [replaced.get(i, primal) for i, primal in enumerate(primals)]
-        results = jax.tree.leaves(_run(leaves, task, False))
+        results = jax.tree.leaves(get_program(_run, (task, False), leaves).run(*leaves))
         shapes = _shapes(*primals, task=task)
         return [jnp.broadcast_to(a, like.shape) for a, like in zip(results, shapes, strict=True)]
 
     return jax.jvp(plain, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _batch_in_lanes(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], list[int | None]]:
+def _batch_in_lanes(arrays: Any, axes: Any, **params: Any) -> tuple[list[Any], list[int | None]]:
     # The members of this vmap and the lanes of any inner one are merged into one axis.
     pairs = list(zip(arrays, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
@@ -114,19 +119,19 @@ def _batch_in_lanes(arrays: Any, axes: Any, *, task: Any) -> tuple[list[Any], li
         return array[..., : single.shape[-1]], array.ndim - 2
 
     singles = [jax.ShapeDtypeStruct(a.shape[:-2] + a.shape[-1:], a.dtype) for a in split]
-    results = _in_lanes.bind(*map(merge, split), task=task)
-    results = list(map(unmerge, results, _shapes(*singles, task=task)))
+    results = _in_lanes.bind(*map(merge, split), **params)
+    results = list(map(unmerge, results, _shapes(*singles, **params)))
     return [array for array, _ in results], [axis for _, axis in results]
 
 
-def _batch_in_turns(arrays: Any, axes: Any, *, task: Any, together: int) -> tuple[Any, list[int]]:
+def _batch_in_turns(arrays: Any, axes: Any, *, together: int, **params: Any) -> tuple[Any, list[int]]:
     pairs = list(zip(arrays, axes, strict=True))
     stacks = [None if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
     size = len(jax.tree.leaves(stacks)[0])
 
     def member(rows: list[Any], alone: bool = False) -> list[Any]:
         leaves = [array if row is None else row for array, row in zip(arrays, rows, strict=True)]
-        return (_in_turns.bind if alone else _evaluate)(*leaves, task=task, together=together)
+        return (_in_turns.bind if alone else _evaluate)(*leaves, together=together, **params)
 
     if not on_cpu() or size <= together:
         results = jax.vmap(member)(stacks)
