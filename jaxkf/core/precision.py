@@ -68,22 +68,26 @@ def _floats(dtype: Any) -> bool:
 
 
 def _working_dtype(floating: list[Any]) -> np.dtype:
+    # The arrays decide, or the scalars if there is no array. Every call comes through here, so
+    # the slower test of what a leaf is runs on as few leaves as it can.
+    wide = [leaf for leaf in floating if leaf.dtype.itemsize > 4]
+    if floating and not wide:
+        return np.dtype(np.float32)
+    if any(map(_sets_dtype, wide)) or not any(map(_sets_dtype, floating)):
+        return np.dtype(np.float64)
+    return np.dtype(np.float32)
+
+
+def _sets_dtype(leaf: Any) -> bool:
     # A NumPy scalar stands for a Python number, which takes the dtype of the arrays beside it.
-    arrays = [
-        leaf
-        for leaf in floating
-        if (not leaf.weak_type if isinstance(leaf, jax.Array) else leaf.ndim > 0)
-    ]
-    wide = not floating or any(leaf.dtype.itemsize > 4 for leaf in arrays or floating)
-    return np.dtype(np.float64 if wide else np.float32)
+    return not leaf.weak_type if isinstance(leaf, jax.Array) else leaf.ndim > 0
 
 
 @contextlib.contextmanager
 def _allow(dtype: np.dtype) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.enable_x64(dtype == np.float64))
-        if dtype == np.float64 and jax.default_backend() == "tpu":
-            stack.enter_context(jax.default_device("cpu"))
+    wide = dtype == np.float64
+    needs_cpu = wide and jax.default_backend() == "tpu"
+    with jax.enable_x64(wide), jax.default_device("cpu") if needs_cpu else contextlib.nullcontext():
         yield
 
 

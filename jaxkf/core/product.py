@@ -47,11 +47,15 @@ def _terms(a: Matrix, b: Matrix) -> Array:
     return a[..., :, :, None, :] * b[..., None, :, :, :]
 
 
+def _add(total: Array, term: Array) -> Array:
+    # XLA:CPU would write out the terms of a large plain sum, and hand them to its library.
+    return total - (-term)
+
+
 def _fused(a: Matrix, b: Matrix) -> Matrix:
     terms = _terms(a, b)
-    # XLA:CPU would write out the terms of a large plain sum, and hand them to its library.
-    add = lambda total, term: total - (-term)  # noqa: E731
-    return lax.reduce(terms, np.zeros((), terms.dtype), add, (terms.ndim - 3,))
+    # JAX keeps a trace of each reducing function, so a new one for each product would pile up.
+    return lax.reduce(terms, np.zeros((), terms.dtype), _add, (terms.ndim - 3,))
 
 
 def _in_runs(a: Matrix, b: Matrix) -> Matrix:

@@ -124,7 +124,9 @@ def _batch_in_lanes(arrays: Any, axes: Any, **params: Any) -> tuple[list[Any], l
     return [array for array, _ in results], [axis for _, axis in results]
 
 
-def _batch_in_turns(arrays: Any, axes: Any, *, together: int, **params: Any) -> tuple[Any, list[int]]:
+def _batch_in_turns(
+    arrays: Any, axes: Any, *, together: int, **params: Any
+) -> tuple[Any, list[int]]:
     pairs = list(zip(arrays, axes, strict=True))
     stacks = [None if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
     size = len(jax.tree.leaves(stacks)[0])
