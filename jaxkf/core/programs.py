@@ -23,8 +23,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # The total weight of the programs that are kept. The unit is one equation of a jaxpr, which on
-# a CPU takes up to 0.17 memory maps and 7 kB. A fit with its forecast weighs 5,000 to 7,000.
-BUDGET = 220_000
+# a CPU takes up to 0.17 memory maps and 7 kB. A fit with its forecast weighs 5,000 to 8,000.
+BUDGET = 240_000
 # What a program weighs before its first equation, since even an empty one takes memory.
 _BASE_WEIGHT = 100
 # Each order of derivative makes a program about this many times larger.
