@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
@@ -92,10 +94,28 @@ def only_if(needed: Bool[Array, ""], change: Callable[[T], T], values: T) -> T:
 def repair(values: T, needed: Bool[Array, ""], function: Callable[..., T], *args: Any) -> T:
     """The values, or if needed `function(*args)`, which gives the same ones more accurately.
 
-    The derivative is always that of `values`.
+    The derivative is that of whichever is returned. `function` must close over no traced array.
     """
-    args = lax.stop_gradient(args)
-    return with_derivative(only_if(needed, lambda _: function(*args), values), values)
+
+    def branch(values: T, needed: Array, args: Any) -> T:
+        repaired = lambda: select(needed, function(*args), values)  # noqa: E731
+        return lax.cond(any_member(needed), repaired, lambda: values)
+
+    # A loop that is skipped costs less than a branch, but only the branch has a derivative.
+    @jax.custom_jvp
+    def loop(values: T, needed: Array, args: Any) -> T:
+        args = lax.stop_gradient(args)
+        return with_derivative(only_if(needed, lambda _: function(*args), values), values)
+
+    def rule(primals: Any, tangents: Any) -> tuple[T, T]:
+        # Arrays that do not move are held fixed, so that no derivative is compiled for them.
+        moves = jax.tree.map(lambda tangent: type(tangent) is not SymbolicZero, tangents)
+        moving, fixed = eqx.partition(primals, moves)
+        of_moving = lambda moving: branch(*eqx.combine(moving, fixed))  # noqa: E731
+        return jax.jvp(of_moving, (moving,), (eqx.filter(tangents, moves),))
+
+    loop.defjvp(rule, symbolic_zeros=True)
+    return loop(values, needed, args)
 
 
 def with_derivative(values: T, like: T) -> T:

@@ -1,53 +1,152 @@
-"""A square-root backward pass, for when the usual one cancels.
+"""A smoother whose values and derivatives stay accurate where the usual backward pass cancels.
 
 The usual pass subtracts from the filtered covariance, which fails where that is many orders
-wider than the smoothed one: under a large prior, or late in a long gap. This one writes each
-prediction error as S ξ with ξ standard normal, and reads from the filter's own orthogonalizations
+wider than the smoothed one: under a large prior, or late in a long gap. This one differs twice.
 
-    ξ[t] = E e[t] + B ξ[t+1] + rest η,
+It writes each prediction error as S ε, where S comes from a square-root filter, so that the
+covariance P of ε is about the identity. Any regular S gives the same answer. So S is made regular
+by a little extra noise and takes no derivative from Q, R or P0, whose roots have none where they
+are singular. P, which sees the model's own noises, carries those derivatives.
 
-where η is independent of all the measurements. Going back, it only adds and multiplies.
+And it only adds covariances, as Joseph's form does. The score of the measurements from step t on
+is r = N ε + ρ, where ρ is independent of ε and has covariance M. The smoothed error is ε − P r,
+and its covariance is Γ P Γ' + P M P with Γ = I − P N.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
 
-from jaxkf.core.linalg import Matrix, eye, join, mm, tr, triangularize
+from jaxkf.core.linalg import Matrix, eye, join, mm, squares, symmetric, tr, triangularize, whiten
+from jaxkf.core.precision import eps
 from jaxkf.core.shortcut import shortcut
 from jaxkf.kalman.forward import covariance_inputs
-from jaxkf.kalman.problem import Steps
-from jaxkf.kalman.recurrences import scan
-from jaxkf.kalman.step import measure_roots
+from jaxkf.kalman.model import StateSpaceModel, prior_of
+from jaxkf.kalman.problem import Steps, prepare
+from jaxkf.kalman.recurrences import recur, scan
+from jaxkf.kalman.start import first_row, in_last_column, natural_scale, proper_prior
+from jaxkf.kalman.step import Covariance
+from jaxkf.kalman.system import transition_of
+
+
+class _Link(NamedTuple):
+    """One step in whitened coordinates, with u for its measurement and process noises.
+
+    The whitened innovation is e = H ε + D u, and the next error is F ε + B u.
+    """
+
+    S: Matrix
+    P: Matrix
+    H: Matrix
+    D: Matrix
+    F: Matrix
+    B: Matrix
+    noise: Matrix
+    """The covariance of u."""
+
+
+def smooth_by_roots(model: StateSpaceModel, z: Array) -> tuple[Matrix, Matrix, Matrix, Matrix]:
+    """The smoothed means, covariances and lag-one covariances, and the whitened innovations.
+
+    All are given the unknown starting values.
+    """
+    problem, transition = prepare(model, z, roots=True), transition_of(model, True)[0]
+    first, prior = first_row(transition), prior_of(model)
+    P0, identity = proper_prior(model, first)[0].P, eye(len(first.matrix), z)
+    scale = natural_scale(transition, problem.measurement)
+    # The first covariance is passed as terms, since their sum would round away the small ones.
+    terms = [(first.matrix, P0), (identity, first.noise)]
+    terms = terms if prior.at == "before" else [(identity, P0)]
+    if problem.scale is not None:
+        root = identity * scale * prior.masks(len(scale))[0][:, None]
+        terms.append((identity, Covariance(root**2, root)))
+    return _smooth(problem.steps, problem.start.x, terms, scale)
+
+
+def _regular(rows: Matrix, scale: Matrix) -> Matrix:
+    """A diagonal root of extra noise, just enough to keep the rows independent after rounding."""
+    size = jnp.sqrt(squares(lax.stop_gradient(rows))) + lax.stop_gradient(scale)
+    return eps(rows) ** 0.75 * size * eye(len(rows), rows)
+
+
+def _root(noise: Covariance) -> Matrix:
+    assert noise.root is not None
+    return lax.stop_gradient(noise.root)
+
+
+def _first(terms: list[tuple[Matrix, Covariance]], scale: Matrix) -> tuple[Matrix, Matrix]:
+    """S and P of the first step, whose covariance is the sum of A C A' over the terms (A, C)."""
+    rows = join([mm(A, _root(C)) for A, C in terms])
+    factor = triangularize(join([rows, _regular(rows, scale)]), len(rows))
+    W = factor.whitening()[0]
+    loadings = [(mm(W, A), C.cov) for A, C in terms]
+    return factor.L, jnp.asarray(sum(mm(WA, C, tr(WA)) for WA, C in loadings))
+
+
+def _block_diagonal(a: Matrix, b: Matrix) -> Matrix:
+    corner = jnp.zeros((len(a), b.shape[1], 1), a.dtype)
+    return join([join([a, corner]), join([jnp.zeros((len(b), a.shape[1], 1), a.dtype), b])], -3)
 
 
 @shortcut
-def smooth_by_roots(
-    steps: Steps, S: Matrix, filtered: Matrix, e: Matrix, *, fast: bool
-) -> tuple[Matrix, Matrix, Matrix]:
-    """The smoothed means, covariances and lag-one covariances, from the first predicted root."""
-    n, m = S.shape[0], e.shape[-3]
+def _smooth(
+    steps: Steps, x: Matrix, terms: list[tuple[Matrix, Covariance]], scale: Matrix, *, fast: bool
+) -> tuple[Matrix, Matrix, Matrix, Matrix]:
+    m, n = steps.H.shape[-3:-1]
+    identity = eye(n, x)
 
-    def forward(S: Matrix, now: Any) -> tuple[Matrix, Any]:
-        A, Q, H, R, observed = now
-        L, rest, _ = measure_roots(join([S, eye(n, S)], -3), H, R.root, observed)
-        x, xi = rest[m : m + n], rest[m + n :]
-        rows = join([join([mm(A, x), Q.root]), join([xi, jnp.zeros_like(Q.root)])], -3)
-        moved, rest, _ = triangularize(rows, n)
-        return moved[:n], (S, moved[:n], L[m + n :], moved[n:], rest[n:])
+    def forward(carry: tuple[Matrix, Matrix], now: Any) -> tuple[tuple[Matrix, Matrix], Any]:
+        (S, P), (A, Q, H, R, observed) = carry, now
+        # The measurement and the next state together, as maps of ε and of the noises.
+        loading = mm(join([observed * H, A], -3), S)
+        extra = _regular(join([loading[m:], _root(Q)]), scale)
+        roots = _block_diagonal(observed * _root(R), join([_root(Q), extra]))
+        factor = triangularize(join([loading, roots]), m + n)
+        W = factor.whitening()[0]
+        loading = mm(W, loading)
+        noise = mm(W, _block_diagonal(observed * R.cov * tr(observed), Q.cov), tr(W))
+        joint = mm(loading, P, tr(loading[:m])) + noise[:, :m]
+        # What is left to whiten and to condition on is slight, but it has a derivative.
+        V = whiten(joint[:m] + eye(m, P) * (1 - observed))[0]
+        gain = mm(joint[m:], tr(V), V)
+        B, D = join([-gain, identity]), join([V, jnp.zeros((m, n, 1), P.dtype)])
+        F, S_next = mm(B, loading), factor.L[m:, m:]
+        P_next = symmetric(mm(F, P, tr(F)) + mm(B, noise, tr(B)))
+        G = mm(factor.L[m:, :m] + mm(S_next, gain), W[:m, :m])
+        link = _Link(S, P, mm(V, loading[:m]), D, F, B, noise)
+        return (S_next, P_next), (link, G, mm(V, W[:m, :m]))
 
-    def backward(root: Matrix, now: Any) -> tuple[Matrix, Any]:
-        S, S_next, _, B, rest = now
-        shared = mm(B, root)
-        earlier = triangularize(join([shared, rest]), n).L
-        smoothed = mm(S, earlier)
-        return earlier, (mm(smoothed, tr(smoothed)), mm(mm(S_next, root), tr(mm(S, shared))))
+    def backward(later: tuple[Matrix, ...], link: _Link) -> tuple[tuple[Matrix, ...], Any]:
+        (N_next, M_next, of_error_next, of_score_next), (S, P, H, D, F, B, noise) = later, link
+        FN = mm(tr(F), N_next)
+        N, U = mm(tr(H), H) + mm(FN, F), mm(tr(H), D) + mm(FN, B)
+        MF, noise_U = mm(M_next, F), mm(noise, tr(U))
+        M = mm(U, noise_U) + mm(tr(F), MF)
+        # In the model's coordinates, the smoothed error is of_error ε − of_score ρ.
+        of_score = mm(S, P)
+        of_error = S - mm(of_score, N)
+        with_error = mm(P, tr(of_error))
+        cov = symmetric(mm(of_error, with_error) + mm(of_score, M, tr(of_score)))
+        with_next = mm(F, with_error) - mm(B, mm(noise_U, tr(of_score)))
+        cross = mm(of_error_next, with_next) + mm(of_score_next, MF, tr(of_score))
+        return (N, M, of_error, of_score), (cov, cross, of_score)
 
-    def mean(xi: Matrix, now: Any) -> tuple[Matrix, Matrix]:
-        (S, _, E, B, _), e = now
-        return mm(E, e) + mm(B, xi), mm(S, mm(B, xi))
+    # What a derivative keeps of a step is allocated even when this smoother is not called.
+    lean = (lambda step: step) if fast else lambda step: jax.checkpoint(step, prevent_cse=False)
+    links, G, V = scan(lean(forward), _first(terms, scale), covariance_inputs(steps))[1]
+    cov, cross, of_score = scan(lean(backward), (0 * identity,) * 4, links, reverse=True)[1]
 
-    links = scan(forward, S, covariance_inputs(steps))[1]
-    covariances = scan(backward, eye(n, S), links, reverse=True)[1]
-    moves = scan(mean, jnp.zeros_like(filtered[0]), (links, e), reverse=True)[1]
-    return filtered + moves, *covariances
+    y, c = (in_last_column(a, x.shape[-2]) for a in (steps.y, steps.c))
+
+    def predict(x: Matrix, now: Any) -> tuple[Matrix, tuple[Matrix, Matrix]]:
+        A, c, H, y, G, V = now
+        innovation = y - mm(H, x)
+        return mm(A, x) + c + mm(G, innovation), (x, mm(V, innovation))
+
+    predicted, e = scan(predict, x, (steps.A, c, steps.H, y, G, V))[1]
+    drive = mm(tr(links.H), e)
+    later = recur(links.F, drive, jnp.zeros_like(x), parallel=False, reverse=True)[1]
+    return predicted + mm(of_score, drive + mm(tr(links.F), later)), cov, cross, e

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from jaxkf.core.linalg import Matrix, diagonal, mm, symmetric, tr
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.status import Status, nan_unless, raise_failure
-from jaxkf.core.transforms import repair
-from jaxkf.kalman import blocks, diffuse, wide
+from jaxkf.core.transforms import repair, with_derivative
+from jaxkf.kalman import diffuse, wide
 from jaxkf.kalman.backward import backward, curvatures, scores
 from jaxkf.kalman.batches import over_series
 from jaxkf.kalman.filter import States
@@ -57,8 +57,6 @@ class _Smoothed(NamedTuple):
 
     evidence: Evidence
     solution: diffuse.Solution
-    filtered: Matrix
-    e: Matrix
     moments: tuple[Matrix, Matrix, Matrix]
     """The means, the covariances and the lag-one covariances."""
     cancelled: Matrix
@@ -72,8 +70,6 @@ def _run(steps: Steps, start: Moments, *, method: str, diagonal: bool, fast: boo
         return plain(steps)
     few = wide.collapse(steps, start)
     found = plain(few.steps)
-    # Only a repair reads e, and it needs that of the many measurements.
-    found = found._replace(e=jnp.zeros((*steps.y.shape[:2], *found.e.shape[2:]), found.e.dtype))
     return wide.if_sound(steps, few, found, lambda: plain(steps), found.cancelled.any())
 
 
@@ -94,7 +90,10 @@ def _both_passes(steps: Steps, start: Moments, method: str, fast: bool) -> _Smoo
         pull = mm(each, lag)
         cov = symmetric(P - mm(tr(lag), pull))
         cross = mm(now.A, cov) - mm(now.Q.cov, pull)
-        return first, (factors, lag, cov, cross, _cancelled(lag, each, cov, predicted))
+        cancelled = _cancelled(lag, each, cov, predicted)
+        if not fast:
+            cancelled = jnp.maximum(cancelled, _derivatives_cancelled(cov, predicted, now.Q.cov))
+        return first, (factors, lag, cov, cross, cancelled)
 
     def mean_half(r: Matrix, block: Any, table: Any) -> tuple[Matrix, Any]:
         (now, (_, x, e)), (factors, lag, *covariances) = block, table
@@ -103,8 +102,7 @@ def _both_passes(steps: Steps, start: Moments, method: str, fast: bool) -> _Smoo
 
     back = backward(covariance_half, mean_half, cut_steps, start, (kept, x, e), passed.reused, T)
     *moments, cancelled = back.outputs
-    found = *blocks.merge((x, e), T), tuple(moments)
-    return _Smoothed(*evidence(health, e, steps.observed), *found, cancelled.max(0))
+    return _Smoothed(*evidence(health, e, steps.observed), tuple(moments), cancelled.max(0))
 
 
 def _cancelled(lag: Matrix, N: Matrix, cov: Matrix, predicted: Matrix) -> Matrix:
@@ -112,6 +110,19 @@ def _cancelled(lag: Matrix, N: Matrix, cov: Matrix, predicted: Matrix) -> Matrix
     error = eps(N) * tr(mm(tr(jnp.sqrt(jnp.abs(diagonal(N)))), jnp.abs(lag))) ** 2
     allowed = eps(N) ** 0.6 * (jnp.abs(diagonal(cov)) + eps(N) * predicted)
     return (error > allowed).any((0, 1), keepdims=True)[0].astype(N.dtype)
+
+
+def _derivatives_cancelled(cov: Matrix, predicted: Matrix, Q: Matrix) -> Matrix:
+    """1 where a prediction is so wide that the filter's derivatives lose digits, as its values
+    do not."""
+    narrow = lax.stop_gradient(jnp.abs(diagonal(cov)) + diagonal(Q))
+    lost = eps(cov) * lax.stop_gradient(predicted) > eps(cov) ** 0.6 * narrow
+    return lost.any((0, 1), keepdims=True)[0].astype(cov.dtype)
+
+
+def _by_roots(model: StateSpaceModel, z: Array, mix: Matrix) -> tuple[Matrix, ...]:
+    x, P, cross, e = smooth_by_roots(model, z)
+    return x, P, cross, with_derivative(mix, diffuse.solve(diffuse.as_rows(e)).mix)
 
 
 def smooth(
@@ -122,18 +133,13 @@ def smooth(
     found = _run(
         problem.steps, problem.start, method=choose(method, len(z)), diagonal=problem.diagonal
     )
-
-    def by_roots(model: StateSpaceModel, z: Array, filtered: Matrix, e: Matrix) -> Any:
-        rooted = prepare(model, z, roots=True)
-        return smooth_by_roots(rooted.steps, rooted.start.P.root, filtered, e)
-
-    x, P, cross = repair(
-        found.moments, found.cancelled.any(), by_roots, model, z, found.filtered, found.e
-    )
-    states = diffuse.marginal(x, P, found.solution, problem.scale, problem.units)
+    mix = found.solution.mix
+    x, P, cross, mix = repair((*found.moments, mix), found.cancelled.any(), _by_roots, model, z, mix)
+    solution = found.solution._replace(mix=mix)
+    states = diffuse.marginal(x, P, solution, problem.scale, problem.units)
     cross = cross[:-1]
     if problem.scale is not None:
-        mixed = diffuse.mixed(x, found.solution)
+        mixed = diffuse.mixed(x, solution)
         flat = jnp.isinf(states.cov.diagonal(axis1=1, axis2=2))[..., None, None]
         cross = jnp.where(
             flat[1:] | tr(flat[:-1]), 0, cross + diffuse.spread(mixed[1:], mixed[:-1])
