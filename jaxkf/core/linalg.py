@@ -155,25 +155,33 @@ class Triangular(NamedTuple):
         return self.steps[..., :count, :, :] / jnp.where(lengths > 0, lengths, jnp.inf), lengths
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2), static_argnames="unroll")
+@functools.partial(jax.jit, static_argnums=1, static_argnames=("unroll", "reveal_rank"))
 def triangularize(
-    rows: Matrix, count: int, tolerance: float = 0.0, *, unroll: bool = False
+    rows: Matrix,
+    count: int,
+    tolerance: float | Array = 0.0,
+    *,
+    unroll: bool = False,
+    reveal_rank: bool = False,
 ) -> Triangular:
     """Modified Gram-Schmidt on the first `count` rows, carrying the others along.
 
-    A row of which no more than `tolerance` of its length is left gets a zero column in L.
+    A row of which no more than `tolerance` of its length is left gets a zero column in L. With
+    `reveal_rank`, that length is of all the terms that cancelled, as each brings its rounding.
     `unroll` is faster on many lanes, and slower to compile.
     """
     total = rows.shape[-3]
     order, slots = np.arange(total)[:, None, None], np.arange(count)[:, None]
     info = jnp.finfo(rows.dtype)
-    # Below tiny / eps, squares that matter to a length are flushed to zero.
-    least = lax.stop_gradient(tolerance**2 * squares(rows) + info.tiny / info.eps)
+    negligible = lax.stop_gradient(tolerance**2 * squares(rows))
 
     def eliminate(state: Triangular, i: int | Array) -> Triangular:
         products = mm(state.rest, tr(row(state.rest, i)))
-        square = row(products, i)
-        scale = _inverse_root(square, ~(square <= row(least, i)), 0)
+        square, least = row(products, i), row(negligible, i)
+        if reveal_rank:
+            least = mm(row(state.steps, i) ** 2, negligible[..., :count, :, :])
+        # Below tiny / eps, squares that matter to a length are flushed to zero.
+        scale = _inverse_root(square, ~(square <= least + info.tiny / info.eps), 0)
         factor = jnp.where(order > i, products, 0) * scale**2
         return Triangular(
             jnp.where(slots == i, products * scale, state.L),

@@ -57,6 +57,7 @@ class Cause(enum.IntEnum):
     NOT_UNIT = enum.auto()
     NOT_PHASE = enum.auto()
     CLASH = enum.auto()
+    COLLINEAR = enum.auto()
 
 
 _FLOAT64 = "work in float64 (pass NumPy float64 arrays, or enable jax_enable_x64)"
@@ -120,6 +121,11 @@ _MESSAGES = {
     Cause.NOT_PHASE: "{name} must lie between 0 and 1{at}: it is a share of the duration.",
     Cause.CLASH: (
         "Two exact via points fall on one step{at}. Move one, give it a cov, or use more steps."
+    ),
+    Cause.COLLINEAR: (
+        "The floating-point precision is too low to tell the diffuse states apart: these data "
+        "leave them nearly collinear. Use a longer series or fewer harmonics, centre the "
+        f"regressors, give those states a proper prior, or {_FLOAT64}."
     ),
 }
 

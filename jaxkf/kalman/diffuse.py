@@ -3,17 +3,31 @@
 The whitened innovations are e [δ; 1], so δ solves a least-squares problem. It is solved by
 orthogonalizing, never by normal equations, and rank is judged column by column, so no
 threshold has units.
+
+Orthogonalizing gives directions of δ, each a combination of columns. The *amplification* of one
+is the length of its terms over the length of their sum, and multiplies every rounding error. A
+direction is then one of three kinds:
+
+- seen, if its amplification leaves enough digits;
+- unseen, if its sum is no more than rounding and the columns in it are otherwise well apart,
+  as with a state that is not measured yet, or two levels that are only measured together;
+- unresolved otherwise. The sums of nearly collinear columns shrink from one direction to the
+  next until rounding hides them, so one that vanishes after a small one proves nothing.
+
+Whatever depends on an unresolved direction is reported as not yet determined, or as a failure.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxkf.core.gaussian import LOG_2PI, Gaussian
 from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, squares, tr, triangularize
 from jaxkf.core.precision import eps
+from jaxkf.core.status import Cause, Status, failure
 
 
 class Solution(NamedTuple):
@@ -25,11 +39,27 @@ class Solution(NamedTuple):
     """Its rows are the directions of δ that the data have not seen, or zero."""
     log_likelihood: Matrix
     """The part of the log-likelihood that depends on the innovations."""
+    unresolved: Matrix
+    """Its rows are the sizes of the unresolved directions at one standard deviation, or zero."""
+    null_terms: Matrix
+    """For each row of `null`, the length of the terms that cancel in the innovations."""
+    rounding: Matrix
+    """The share of a length that rounding can have reached by this step."""
 
 
-def _negligible(like: Array) -> float:
-    """The share of a length that is taken for accumulated rounding."""
-    return eps(like) ** 0.7
+def _rounding(like: Array, steps: int | Array, d: int) -> Array:
+    """The share of a length that rounding can reach in so many steps, with d unknowns."""
+    return jnp.minimum(2 * eps(like) * jnp.asarray(steps + d + 4, like.dtype), eps(like) ** 0.5)
+
+
+def _negligible(like: Array, steps: int | Array, d: int) -> Array:
+    """The share of a column's length that is taken for zero. It never hides a seen direction."""
+    return jnp.minimum(_rounding(like, steps, d), eps(like) ** 0.7)
+
+
+def _tolerated(like: Array) -> float:
+    """The relative error that rounding, once amplified, may bring to a result."""
+    return eps(like) ** 0.3
 
 
 def as_rows(e: Matrix) -> Matrix:
@@ -38,24 +68,41 @@ def as_rows(e: Matrix) -> Matrix:
 
 
 def absorb(information: Matrix, more: Matrix) -> tuple[Matrix, Matrix]:
-    """Both sets of rows as one of d columns, and the sum of squares that δ cannot explain."""
+    """Both sets of rows as one of d columns, and the sum of squares that those cannot hold.
+
+    It leaves the rank to `solve`: a direction that grows slowly would lose its start otherwise.
+    """
     d = more.shape[-3] - 1
     if d == 0:
         return information, squares(more)
-    L, rest, _ = triangularize(join([information, more]), d, _negligible(more))
+    L, rest, _ = triangularize(join([information, more]), d, eps(more))
     return L, squares(rest[..., d:, :, :])
 
 
-def solve(rows: Matrix) -> Solution:
-    """Estimate δ from the whitened innovations, given with one row for each column.
+def unexplained(information: Matrix, more: Matrix, count: int | Array) -> Matrix:
+    """What more innovations, at step `count`, add to the sum of squares that δ cannot explain."""
+    d = more.shape[-3] - 1
+    if d == 0:
+        return squares(more)
+    negligible = _negligible(more, count, d)
+    known = triangularize(information, d, negligible, reveal_rank=True).L
+    rest = triangularize(join([known, more]), d, negligible, reveal_rank=True).rest
+    return squares(rest[..., d:, :, :])
+
+
+def solve(rows: Matrix, count: int | Array) -> Solution:
+    """Estimate δ from the whitened innovations of `count` steps, with one row for each column.
 
     Where the data leave directions unseen, this is the limit of the prior δ ~ N(0, κI).
     """
     d = rows.shape[-3] - 1
     if d == 0:
-        return Solution(eye(1, rows), eye(1, rows)[:0, :0], -0.5 * squares(rows))
-    L, rest, steps = triangularize(rows, d, _negligible(rows))
+        nothing = eye(1, rows)[:0, :0]
+        return Solution(eye(1, rows), nothing, -0.5 * squares(rows), nothing, nothing, nothing)
+    negligible = _negligible(rows, count, d)
+    L, rest, steps = triangularize(rows, d, negligible, reveal_rank=True)
     lengths = diagonal(L[..., :d, :, :])
+    unresolved, terms = _judge(rows[..., :d, :, :], steps[..., :d, :, :], lengths, negligible)
     seen = lengths > 0
     lengths = jnp.where(seen, lengths, 1)
     log_det = jnp.where(seen, 2 * jnp.log(lengths) - LOG_2PI, 0)
@@ -68,7 +115,52 @@ def solve(rows: Matrix) -> Solution:
         log_det += 2 * jnp.log(jnp.where(seen, 1, diagonal(L[..., :d, :, :])))
     mix = join([tr(estimate), eye(d + 1, rows)[d:]], -3)
     misfit = squares(rest[..., d:, :, :]) + log_det.sum(-3, keepdims=True)
-    return Solution(mix, null, -0.5 * misfit)
+    rounding = _rounding(rows, count, d) * jnp.ones_like(misfit)
+    return Solution(mix, null, -0.5 * misfit, unresolved, jnp.where(seen, 0, terms), rounding)
+
+
+def _judge(
+    columns: Matrix, directions: Matrix, lengths: Matrix, negligible: Array
+) -> tuple[Matrix, Matrix]:
+    """The unresolved directions, and the length of the terms of every direction."""
+    columns, directions, lengths = lax.stop_gradient((columns, directions, lengths))
+    d, terms = columns.shape[-3], jnp.abs(directions) * tr(jnp.sqrt(squares(columns)))
+    size, seen = jnp.sqrt(squares(terms)), lengths > 0
+    lost = d * eps(size) * size > _tolerated(size) * lengths
+    # For a direction that vanished, the amplification of each seen one that shares its columns.
+    # Sums that shrink geometrically pass √negligible on their way below negligible. The bound is
+    # lower for earlier columns, as successive ratios are not quite equal.
+    shares = terms / jnp.where(size > 0, size, 1)
+    shared = mm(shares, tr(terms / jnp.where(seen, lengths, jnp.inf)))
+    earlier = np.tri(d, k=-1, dtype=bool)[..., None]
+    bound = jnp.where(earlier, negligible**-0.4, negligible**-0.5)
+    gradual = (shared > bound).any(-2, keepdims=True)
+    deviation = 1 / jnp.where(seen, lengths, eps(size) * size)
+    return jnp.where(jnp.where(seen, lost, gradual), jnp.abs(directions) * deviation, 0), size
+
+
+def with_hindsight(running: Solution) -> Solution:
+    """The solutions of successive steps, with doubt cast on directions that emerge gradually.
+
+    A direction that is unresolved at a later step was not unseen before, only below rounding.
+    """
+    null, terms = lax.stop_gradient((running.null, running.null_terms))
+    ever = (running.unresolved != 0).any(-2, keepdims=True)
+    steps = np.arange(len(ever), dtype=np.int32)[:, None, None, None]
+    hidden = (steps < jnp.where(ever, steps, 0).max(0)) & (terms > 0)
+    sizes = jnp.abs(null) / (eps(null) * terms)
+    return running._replace(unresolved=jnp.where(hidden, sizes, running.unresolved))
+
+
+def likelihood_lost(solution: Solution, measurements: Array | float = np.inf) -> Matrix:
+    """Whether the log-likelihood depends on an unresolved direction.
+
+    A direction that vanished is in no doubt if each of the `measurements` has seen another.
+    """
+    unresolved = (solution.unresolved != 0).any(-2, keepdims=True)
+    seen = (solution.null == 0).all(-2, keepdims=True)
+    spare = seen.sum(-3, keepdims=True) < measurements
+    return (unresolved & (seen | spare)).any(-3, keepdims=True)
 
 
 def mixed(x: Matrix, solution: Solution) -> Matrix:
@@ -86,9 +178,20 @@ def unseen(x: Matrix, solution: Solution, scale: Matrix, units: Matrix) -> Bool[
 
     `scale` is the natural size of each row and `units` that of each entry of δ.
     """
-    X, null = lax.stop_gradient((x[..., :-1, :], solution.null))
+    x, solution = lax.stop_gradient((x, solution))
+    X, null = x[..., :-1, :], solution.null
     size = (scale + jnp.sqrt(squares(X * tr(units)))) * tr(jnp.sqrt(squares(null / tr(units))))
-    return (jnp.abs(mm(X, tr(null))) > eps(x) ** 0.5 * size).any(-2, keepdims=True)
+    # A row that the data determine is a combination of theirs, and inherits their rounding.
+    inherited = jnp.sqrt(squares(mixed(x, solution)[..., :-1, :])) * tr(solution.null_terms)
+    allowed = jnp.minimum(solution.rounding * (size + inherited), eps(x) ** 0.5 * size)
+    return (jnp.abs(mm(X, tr(null))) > allowed).any(-2, keepdims=True)
+
+
+def unresolved(x: Matrix, P: Matrix, solution: Solution) -> Bool[Array, "..."]:
+    """Which rows of a mean, whose covariance given δ is P, an unresolved direction can spoil."""
+    x, P, solution = lax.stop_gradient((x, P, solution))
+    reach = mm(jnp.abs(x[..., :-1, :]), solution.unresolved.sum(-3)[..., None, :])
+    return reach > _tolerated(x) * jnp.sqrt(jnp.abs(diagonal(P)))
 
 
 def marginal(
@@ -96,11 +199,29 @@ def marginal(
 ) -> Gaussian:
     """The moments with δ integrated out, in the users' layout.
 
-    A row that is still diffuse has infinite variance, and zero covariance with the others.
+    A row that is still diffuse, or unresolved, has infinite variance and zero covariance with the
+    others.
     """
     if scale is not None and units is not None:
-        diffuse = unseen(x, solution, scale, units)
+        diffuse = unseen(x, solution, scale, units) | unresolved(x, P, solution)
         x = mixed(x, solution)
         flat = jnp.where(eye(P.shape[-2], P) > 0, jnp.inf, 0)
         P = jnp.where(diffuse | tr(diffuse), flat, P + spread(x, x))
     return Gaussian(x[..., -1, 0], jnp.broadcast_to(P, (*x.shape[:-2], *P.shape[-2:]))[..., 0])
+
+
+def collinear(lost: Bool[Array, "..."]) -> Status:
+    """A failure if any of these results is lost to an unresolved direction."""
+    return failure(Cause.COLLINEAR, lost.any())
+
+
+def lost_despite_data(
+    solution: Solution, observed: Matrix, *moments: tuple[Matrix, Matrix]
+) -> Status:
+    """A failure if a row of the moments (x, P) is unresolved, though the data should determine it.
+
+    With fewer measurements than unknowns that move them, its infinite variance is the answer.
+    """
+    unmeasured = (solution.null != 0).any(-2, keepdims=True) & (solution.null_terms == 0)
+    lost = jnp.stack([unresolved(x, P, solution).any() for x, P in moments])
+    return collinear(lost & (observed.sum() >= (~unmeasured).sum()))

@@ -128,8 +128,9 @@ def _running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffus
         known = scan(lambda known, e: (after := absorb(known, tr(e)), after), nothing, e)[1]
     else:
         known = prefixes(absorb, absorb(nothing, tr(e)))
-    after = diffuse.solve(known)
-    return diffuse.Solution(*map(shift, after, diffuse.solve(nothing))), after
+    counts = jnp.arange(1, len(e) + 1)[:, None, None, None]
+    after = diffuse.with_hindsight(diffuse.solve(known, counts))
+    return diffuse.Solution(*map(shift, after, diffuse.solve(nothing, 0))), after
 
 
 @compiled

@@ -10,8 +10,9 @@ from jaxtyping import Array
 from jaxkf.core import limits
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.limits import check_count, check_size
+from jaxkf.core.linalg import mm
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, nan_unless, raise_failure
+from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.kalman import diffuse
 from jaxkf.kalman.filter import States, measured, run
 from jaxkf.kalman.likelihood import status_of
@@ -67,13 +68,20 @@ def forecast_from(
     passed = run(
         problem.steps, problem.start, method=choose(method, T + steps), diagonal=problem.diagonal
     )
-    status = status_of(problem, passed.evidence, resolution)
+    # A forecast does not need the log-likelihood, so its own rows are judged instead.
+    evidence = passed.evidence._replace(lost=jnp.zeros_like(passed.evidence.lost))
+    status = status_of(problem, evidence, resolution)
     future = problem.measurement, *passed.predicted, passed.C
     first = T if end is None else end.astype(int)
     ahead = lambda a: lax.dynamic_slice_in_dim(a, first, steps) if varies(a) else a  # noqa: E731
     (H, offset, _), x, P, C = jax.tree.map(ahead, future)
     known = passed.solution, problem.scale, problem.units
     state, found = diffuse.marginal(x, P, *known), measured(H, x, offset, C, *known)
+    if problem.scale is not None:
+        lost = diffuse.lost_despite_data(
+            passed.solution, problem.steps.observed, (x, P), (mm(H, x), C)
+        )
+        status = first_failure(status, lost)
     return nan_unless(
         status.ok, Forecast(found.mean, found.cov, States(state.mean, state.cov), status)
     )

@@ -38,15 +38,18 @@ class Evidence(NamedTuple):
     log_likelihood: Matrix
     health: Health
     e: Matrix
+    lost: Matrix
+    """1 if the log-likelihood is lost to nearly collinear diffuse states."""
 
 
 def evidence(health: Health, e: Matrix, observed: Matrix) -> tuple[Evidence, diffuse.Solution]:
     """Sum up the blocks of a forward pass."""
     T = len(observed)
     health, e = blocks.merge((health._replace(floor=health.floor.max(0)), e), T)
-    solution = diffuse.solve(diffuse.as_rows(e))
+    solution = diffuse.solve(diffuse.as_rows(e), T)
     value = solution.log_likelihood - 0.5 * log_determinant(health.pivots, observed)
-    return Evidence(value, health, e[..., -1:, :]), solution
+    lost = diffuse.likelihood_lost(solution, observed.sum((0, 1)))
+    return Evidence(value, health, e[..., -1:, :], lost.astype(value.dtype)), solution
 
 
 def differentiable(steps: Steps, start: Moments) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
+from jaxkf.kalman.diffuse import collinear
 from jaxkf.kalman.gradient import Evidence, differentiable, value_and_gradient
 from jaxkf.kalman.health import diagnose
 from jaxkf.kalman.model import StateSpaceModel
@@ -57,7 +58,7 @@ def status_of(problem: Problem, found: Evidence, resolution: float) -> Status:
     """The status of a problem after its forward pass."""
     steps = problem.steps
     passed = diagnose(found.health, found.e, steps.H, problem.z, steps.observed, resolution)
-    return first_failure(problem.status, passed)
+    return first_failure(problem.status, passed, collinear(found.lost > 0))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.linalg import eye, mm, symmetric, tr
+from jaxkf.core.linalg import Matrix, diagonal, eye, mm, squares, symmetric, tr, whiten
 from jaxkf.core.precision import compiled, transformed
 from jaxkf.core.status import (
     Cause,
@@ -209,12 +209,25 @@ def _measure(
     )
 
     C = symmetric(mm(H, P.cov, tr(H)) + R.cov)
-    found = measured(H, x, -y, C, *before.known())
+    known = before.known()
+    found = measured(H, x, -y, C, *known)
+    if before.diffuse.any():
+        misfit = diffuse.unexplained(before.information, tr(e), before.step + 1)
+        unresolved = diffuse.unresolved(mm(H, x), C, known[0]) & (observed > 0)
+        misfit = jnp.where(unresolved.any(), _determined_misfit(found, observed), misfit)
     distance = jnp.where(misfit > 0, jnp.sqrt(jnp.where(misfit > 0, misfit, 1)), 0).reshape(())
     shown = Innovation(
         jnp.where(observed.ravel() > 0, -found.mean, jnp.nan), found.cov, distance, status
     )
     return after, nan_unless(status.ok, shown)
+
+
+def _determined_misfit(miss: Gaussian, observed: Matrix) -> Matrix:
+    """ν' C⁻¹ ν over the measured entries whose variance is finite."""
+    mean, cov = miss.mean[:, None, None], miss.cov[..., None]
+    kept = (observed > 0) & jnp.isfinite(diagonal(cov))
+    V = whiten(jnp.where(kept & tr(kept), cov, eye(len(cov), cov)))[0]
+    return squares(tr(mm(V, jnp.where(kept, mean, 0))))
 
 
 @compiled

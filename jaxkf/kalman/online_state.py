@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxkf.core.linalg import Matrix, square_root, symmetric, triangularize
 from jaxkf.core.precision import Exact
 from jaxkf.core.status import Status, nan_unless
-from jaxkf.kalman.diffuse import Solution, marginal, solve
+from jaxkf.kalman.diffuse import Solution, likelihood_lost, marginal, solve
 from jaxkf.kalman.filter import States
 from jaxkf.kalman.start import Moments
 from jaxkf.kalman.step import Covariance
@@ -22,6 +22,7 @@ class OnlineState(States, Exact):
     """The state given the measurements so far: `mean` (n,) and `cov` (n, n). Its size is fixed."""
 
     log_likelihood: Float[Array, ""]
+    """That of the measurements so far; NaN while diffuse states are too collinear to give it."""
     # Each leaf adds to the cost of a call from Python, so the rest is packed into two.
     _numbers: Float[Array, " packed"]
     _codes: Int[Array, " 5"]
@@ -57,9 +58,10 @@ class Carried(NamedTuple):
 
     def known(self) -> tuple[Solution, Matrix | None, Matrix | None]:
         """The last arguments of `marginal`."""
+        solution = solve(self.information, self.step + 1)
         if not self.diffuse.any():
-            return solve(self.information), None, None
-        return solve(self.information), self.scale, self.scale[self.diffuse]
+            return solution, None, None
+        return solution, self.scale, self.scale[self.diffuse]
 
 
 def pack(carried: Carried) -> OnlineState:
@@ -72,6 +74,8 @@ def pack(carried: Carried) -> OnlineState:
     given = [x, P] if x.shape[1] > 1 else []
     parts = [*carried[1:6], jnp.zeros_like(P) if root is None else root, *given]
     value = carried.total + carried.lost + known[0].log_likelihood
+    # This is no failure, since the filter goes on and later measurements bring the value back.
+    value = jnp.where(likelihood_lost(known[0]), jnp.nan, value)
     return OnlineState(
         *nan_unless(carried.status.ok, (shown.mean, shown.cov, value.reshape(()))),
         jnp.concatenate([a.ravel() for a in parts]),

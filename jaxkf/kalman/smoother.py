@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core.linalg import Matrix, diagonal, mm, symmetric, tr
 from jaxkf.core.precision import compiled, eps
-from jaxkf.core.status import Status, nan_unless, raise_failure
+from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.core.transforms import repair, with_derivative
 from jaxkf.kalman import diffuse, wide
 from jaxkf.kalman.backward import backward, curvatures, scores
@@ -122,7 +122,7 @@ def _derivatives_cancelled(cov: Matrix, predicted: Matrix, Q: Matrix) -> Matrix:
 
 def _by_roots(model: StateSpaceModel, z: Array, mix: Matrix) -> tuple[Matrix, ...]:
     x, P, cross, e = smooth_by_roots(model, z)
-    return x, P, cross, with_derivative(mix, diffuse.solve(diffuse.as_rows(e)).mix)
+    return x, P, cross, with_derivative(mix, diffuse.solve(diffuse.as_rows(e), len(e)).mix)
 
 
 def smooth(
@@ -145,6 +145,8 @@ def smooth(
             flat[1:] | tr(flat[:-1]), 0, cross + diffuse.spread(mixed[1:], mixed[:-1])
         )
     status = status_of(problem, found.evidence, resolution)
+    if problem.scale is not None:
+        status = first_failure(status, diffuse.lost_despite_data(solution, problem.steps.observed, (x, P)))
     value = found.evidence.log_likelihood.reshape(())
     return nan_unless(
         status.ok, SmootherResult(states.mean, states.cov, cross[..., 0], value, status)
