@@ -49,12 +49,9 @@ class Solution(NamedTuple):
 
 def _rounding(like: Array, steps: int | Array, d: int) -> Array:
     """The share of a length that rounding can reach in so many steps, with d unknowns."""
-    return jnp.minimum(2 * eps(like) * jnp.asarray(steps + d + 4, like.dtype), eps(like) ** 0.5)
-
-
-def _negligible(like: Array, steps: int | Array, d: int) -> Array:
-    """The share of a column's length that is taken for zero. It never hides a seen direction."""
-    return jnp.minimum(_rounding(like, steps, d), eps(like) ** 0.7)
+    t = jnp.asarray(steps, like.dtype)
+    # A rounded frequency drifts from an exact one, which in the end outgrows the steps' own errors.
+    return jnp.minimum(2 * eps(like) * (t + d + 4 + t**1.5 / 32), eps(like) ** 0.5)
 
 
 def _tolerated(like: Array) -> float:
@@ -67,15 +64,17 @@ def as_rows(e: Matrix) -> Matrix:
     return tr(e.reshape(-1, *e.shape[-2:]))
 
 
-def absorb(information: Matrix, more: Matrix) -> tuple[Matrix, Matrix]:
+def absorb(information: Matrix, more: Matrix, count: int | Array) -> tuple[Matrix, Matrix]:
     """Both sets of rows as one of d columns, and the sum of squares that those cannot hold.
 
-    It leaves the rank to `solve`: a direction that grows slowly would lose its start otherwise.
+    It drops only the rounding of the rows of step `count`, and leaves the rank to `solve`. A
+    direction that grows slowly would lose its start otherwise.
     """
     d = more.shape[-3] - 1
     if d == 0:
         return information, squares(more)
-    L, rest, _ = triangularize(join([information, more]), d, eps(more))
+    noise = 4 * eps(more) * jnp.sqrt(jnp.asarray(count, more.dtype))
+    L, rest, _ = triangularize(join([information, more]), d, jnp.minimum(noise, eps(more) ** 0.7))
     return L, squares(rest[..., d:, :, :])
 
 
@@ -84,7 +83,7 @@ def unexplained(information: Matrix, more: Matrix, count: int | Array) -> Matrix
     d = more.shape[-3] - 1
     if d == 0:
         return squares(more)
-    negligible = _negligible(more, count, d)
+    negligible = _rounding(more, count, d)
     known = triangularize(information, d, negligible, reveal_rank=True).L
     rest = triangularize(join([known, more]), d, negligible, reveal_rank=True).rest
     return squares(rest[..., d:, :, :])
@@ -99,7 +98,7 @@ def solve(rows: Matrix, count: int | Array) -> Solution:
     if d == 0:
         nothing = eye(1, rows)[:0, :0]
         return Solution(eye(1, rows), nothing, -0.5 * squares(rows), nothing, nothing, nothing)
-    negligible = _negligible(rows, count, d)
+    negligible = _rounding(rows, count, d)
     L, rest, steps = triangularize(rows, d, negligible, reveal_rank=True)
     lengths = diagonal(L[..., :d, :, :])
     unresolved, terms = _judge(rows[..., :d, :, :], steps[..., :d, :, :], lengths, negligible)
@@ -115,7 +114,7 @@ def solve(rows: Matrix, count: int | Array) -> Solution:
         log_det += 2 * jnp.log(jnp.where(seen, 1, diagonal(L[..., :d, :, :])))
     mix = join([tr(estimate), eye(d + 1, rows)[d:]], -3)
     misfit = squares(rest[..., d:, :, :]) + log_det.sum(-3, keepdims=True)
-    rounding = _rounding(rows, count, d) * jnp.ones_like(misfit)
+    rounding = negligible * jnp.ones_like(misfit)
     return Solution(mix, null, -0.5 * misfit, unresolved, jnp.where(seen, 0, terms), rounding)
 
 
@@ -128,13 +127,14 @@ def _judge(
     size, seen = jnp.sqrt(squares(terms)), lengths > 0
     lost = d * eps(size) * size > _tolerated(size) * lengths
     # For a direction that vanished, the amplification of each seen one that shares its columns.
-    # Sums that shrink geometrically pass √negligible on their way below negligible. The bound is
-    # lower for earlier columns, as successive ratios are not quite equal.
-    shares = terms / jnp.where(size > 0, size, 1)
-    shared = mm(shares, tr(terms / jnp.where(seen, lengths, jnp.inf)))
+    divisor = jnp.where(size > 0, size, 1)
+    shared = mm(terms / divisor, tr(terms / jnp.where(seen, lengths, jnp.inf)))
+    # Sums that shrink geometrically pass the square root of what is left of the last one. The
+    # bound is lower for earlier columns, as successive ratios are not quite equal.
+    left = jnp.sqrt(squares(mm(directions, columns))) / divisor
+    left = jnp.maximum(left, jnp.minimum(negligible, eps(size) ** 0.7))
     earlier = np.tri(d, k=-1, dtype=bool)[..., None]
-    bound = jnp.where(earlier, negligible**-0.4, negligible**-0.5)
-    gradual = (shared > bound).any(-2, keepdims=True)
+    gradual = (shared > jnp.where(earlier, left**-0.4, left**-0.5)).any(-2, keepdims=True)
     deviation = 1 / jnp.where(seen, lengths, eps(size) * size)
     return jnp.where(jnp.where(seen, lost, gradual), jnp.abs(directions) * deviation, 0), size
 

@@ -123,12 +123,16 @@ def measured(
 
 def _running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse.Solution]:
     nothing = jnp.zeros((e.shape[-2], e.shape[-2] - 1, 1), e.dtype)
-    absorb = lambda known, more: diffuse.absorb(known, more)[0]  # noqa: E731
+    counts = jnp.arange(1, len(e) + 1, dtype=e.dtype)[:, None, None, None]
+
+    def absorb(known: Matrix, more: Matrix, count: int | Array = len(e)) -> Matrix:
+        return diffuse.absorb(known, more, count)[0]
+
     if method == "sequential":
-        known = scan(lambda known, e: (after := absorb(known, tr(e)), after), nothing, e)[1]
+        step = lambda known, now: (after := absorb(known, *now), after)  # noqa: E731
+        known = scan(step, nothing, (tr(e), counts))[1]
     else:
-        known = prefixes(absorb, absorb(nothing, tr(e)))
-    counts = jnp.arange(1, len(e) + 1)[:, None, None, None]
+        known = prefixes(absorb, absorb(nothing, tr(e), counts))
     after = diffuse.with_hindsight(diffuse.solve(known, counts))
     return diffuse.Solution(*map(shift, after, diffuse.solve(nothing, 0))), after
 

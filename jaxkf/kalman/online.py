@@ -190,7 +190,7 @@ def _measure(
     updated = step.update(P, H, R, observed)
     miss = in_last_column(y, x.shape[1]) - mm(H, x)
     e = mm(updated.V, miss)
-    information, misfit = diffuse.absorb(before.information, tr(e))
+    information, misfit = diffuse.absorb(before.information, tr(e), before.step + 1)
 
     identity = eye(len(x), x)
     floor = worst(rounding(P, identity, identity - mm(updated.K, H))[None], observed[None])
