@@ -125,7 +125,7 @@ def _running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffus
     nothing = jnp.zeros((e.shape[-2], e.shape[-2] - 1, 1), e.dtype)
     counts = jnp.arange(1, len(e) + 1, dtype=e.dtype)[:, None, None, None]
 
-    def absorb(known: Matrix, more: Matrix, count: int | Array = len(e)) -> Matrix:
+    def absorb(known: Matrix, more: Matrix, count: Matrix = counts[-1]) -> Matrix:
         return diffuse.absorb(known, more, count)[0]
 
     if method == "sequential":

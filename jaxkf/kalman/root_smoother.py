@@ -77,13 +77,21 @@ def _root(noise: Covariance) -> Matrix:
     return lax.stop_gradient(noise.root)
 
 
-def _first(terms: list[tuple[Matrix, Covariance]], scale: Matrix) -> tuple[Matrix, Matrix]:
+def _mapped(W: Matrix, root: Matrix, cov: Matrix, fast: bool) -> Matrix:
+    """W cov W'. Its value comes from the root, which keeps a singular covariance singular."""
+    mapped = mm(W, root)
+    value = mm(mapped, tr(mapped))
+    return value if fast else value + mm(W, cov - lax.stop_gradient(cov), tr(W))
+
+
+def _first(
+    terms: list[tuple[Matrix, Covariance]], scale: Matrix, fast: bool
+) -> tuple[Matrix, Matrix]:
     """S and P of the first step, whose covariance is the sum of A C A' over the terms (A, C)."""
     rows = join([mm(A, _root(C)) for A, C in terms])
     factor = triangularize(join([rows, _regular(rows, scale)]), len(rows))
     W = factor.whitening()[0]
-    loadings = [(mm(W, A), C.cov) for A, C in terms]
-    return factor.L, jnp.asarray(sum(mm(WA, C, tr(WA)) for WA, C in loadings))
+    return factor.L, jnp.asarray(sum(_mapped(mm(W, A), _root(C), C.cov, fast) for A, C in terms))
 
 
 def _block_diagonal(a: Matrix, b: Matrix) -> Matrix:
@@ -103,11 +111,12 @@ def _smooth(
         # The measurement and the next state together, as maps of ε and of the noises.
         loading = mm(join([observed * H, A], -3), S)
         extra = _regular(join([loading[m:], _root(Q)]), scale)
-        roots = _block_diagonal(observed * _root(R), join([_root(Q), extra]))
-        factor = triangularize(join([loading, roots]), m + n)
+        extra = join([jnp.zeros((m, n, 1), S.dtype), extra], -3)
+        root = _block_diagonal(observed * _root(R), _root(Q))
+        factor = triangularize(join([loading, root, extra]), m + n)
         W = factor.whitening()[0]
         loading = mm(W, loading)
-        noise = mm(W, _block_diagonal(observed * R.cov * tr(observed), Q.cov), tr(W))
+        noise = _mapped(W, root, _block_diagonal(observed * R.cov * tr(observed), Q.cov), fast)
         joint = mm(loading, P, tr(loading[:m])) + noise[:, :m]
         # What is left to whiten and to condition on is slight, but it has a derivative.
         V = whiten(joint[:m] + eye(m, P) * (1 - observed))[0]
@@ -134,9 +143,10 @@ def _smooth(
         cross = mm(of_error_next, with_next) + mm(of_score_next, MF, tr(of_score))
         return (N, M, of_error, of_score), (cov, cross, of_score)
 
-    # What a derivative keeps of a step is allocated even when this smoother is not called.
+    # Room for what a derivative keeps of each step is made even when this smoother is not
+    # needed, so the steps are computed again instead.
     lean = (lambda step: step) if fast else lambda step: jax.checkpoint(step, prevent_cse=False)
-    links, G, V = scan(lean(forward), _first(terms, scale), covariance_inputs(steps))[1]
+    links, G, V = scan(lean(forward), _first(terms, scale, fast), covariance_inputs(steps))[1]
     cov, cross, of_score = scan(lean(backward), (0 * identity,) * 4, links, reverse=True)[1]
 
     y, c = (in_last_column(a, x.shape[-2]) for a in (steps.y, steps.c))

@@ -60,7 +60,7 @@ class _Smoothed(NamedTuple):
     moments: tuple[Matrix, Matrix, Matrix]
     """The means, the covariances and the lag-one covariances."""
     cancelled: Matrix
-    """1 if the covariances lost too many digits."""
+    """1 if the covariances lost too many digits or, under a derivative, if that did."""
 
 
 @over_series
@@ -113,14 +113,14 @@ def _cancelled(lag: Matrix, N: Matrix, cov: Matrix, predicted: Matrix) -> Matrix
 
 
 def _derivatives_cancelled(cov: Matrix, predicted: Matrix, Q: Matrix) -> Matrix:
-    """1 where a prediction is so wide that the filter's derivatives lose digits, as its values
-    do not."""
+    """1 if a prediction is so wide that the filter's derivatives cancel, unlike its values."""
     narrow = lax.stop_gradient(jnp.abs(diagonal(cov)) + diagonal(Q))
     lost = eps(cov) * lax.stop_gradient(predicted) > eps(cov) ** 0.6 * narrow
     return lost.any((0, 1), keepdims=True)[0].astype(cov.dtype)
 
 
 def _by_roots(model: StateSpaceModel, z: Array, mix: Matrix) -> tuple[Matrix, ...]:
+    """The moments again, and the posterior of δ with a derivative that is as accurate."""
     x, P, cross, e = smooth_by_roots(model, z)
     return x, P, cross, with_derivative(mix, diffuse.solve(diffuse.as_rows(e), len(e)).mix)
 
@@ -134,7 +134,9 @@ def smooth(
         problem.steps, problem.start, method=choose(method, len(z)), diagonal=problem.diagonal
     )
     mix = found.solution.mix
-    x, P, cross, mix = repair((*found.moments, mix), found.cancelled.any(), _by_roots, model, z, mix)
+    x, P, cross, mix = repair(
+        (*found.moments, mix), found.cancelled.any(), _by_roots, model, z, mix
+    )
     solution = found.solution._replace(mix=mix)
     states = diffuse.marginal(x, P, solution, problem.scale, problem.units)
     cross = cross[:-1]
@@ -146,7 +148,9 @@ def smooth(
         )
     status = status_of(problem, found.evidence, resolution)
     if problem.scale is not None:
-        status = first_failure(status, diffuse.lost_despite_data(solution, problem.steps.observed, (x, P)))
+        status = first_failure(
+            status, diffuse.lost_despite_data(solution, problem.steps.observed, (x, P))
+        )
     value = found.evidence.log_likelihood.reshape(())
     return nan_unless(
         status.ok, SmootherResult(states.mean, states.cov, cross[..., 0], value, status)
