@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import shapes
 
-jax.config.update("jax_enable_x64", True)
+# The independent answers need float64. Set JAX_ENABLE_X64=0 to test with JAX's own default.
+jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
 
 # Nearly all of the suite's time is compilation, which these halve. Set XLA_FLAGS to "" to test
 # the code that XLA generates by default.
@@ -46,6 +47,6 @@ def method(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
-    """Thousands of live executables would exhaust the process's memory maps."""
+    """jaxkf bounds its own programs, but those of the tests' `jit`s would pile up."""
     yield
     jax.clear_caches()

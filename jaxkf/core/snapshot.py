@@ -158,7 +158,9 @@ def _fingerprint(node: Any) -> Hashable:
         return tuple(map(_fingerprint, node))
     if hasattr(node, "eqns"):
         return _of_trace(node)
-    if isinstance(node, np.ndarray | jax.Array) and not isinstance(node, jax.core.Tracer):
+    if isinstance(node, jax.core.Tracer):
+        return id(node)
+    if isinstance(node, np.ndarray | jax.Array):
         return Constant(jax.random.key_data(node) if node.dtype.kind not in "biufcV" else node)
     return node if isinstance(node, Hashable) else id(node)
 

@@ -191,7 +191,7 @@ def _in_zone(clock: Any, zone: Any) -> Any:
 
 def _month_steps(clock: Any) -> np.ndarray | None:
     """The months from each date to the next, if no two are much less than a month apart."""
-    months = np.diff(np.asarray(12 * clock.year + clock.month))
+    months = np.diff(np.asarray(12 * clock.year + clock.month, int))
     days = np.asarray((clock[1:] - clock[:-1]).days)
     return months if months.min() > 0 and (np.abs(days - 30.44 * months) < 8).all() else None
 

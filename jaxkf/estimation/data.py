@@ -56,7 +56,7 @@ class Data(eqx.Module):
         return Timeline(tuple(map(labels.index_of, range(len(lengths)))), lengths)
 
 
-def largest(z: Float[Array, "B T m"]) -> Float[Array, "B m"]:
+def largest(z: Float[Array | np.ndarray, "B T m"]) -> Float[Array, "B m"]:
     """The largest measurement, in size, of each column of each series."""
     return abs(z).max(1, where=namespace(z).isfinite(z), initial=0)
 

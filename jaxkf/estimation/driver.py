@@ -86,6 +86,6 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
             chosen = chosen[: width * (cores if taken.any() else 1)]
             list(pool.map(stretch, np.array_split(chosen, -(-len(chosen) // width))))
             left = waiting.reshape(-1, starts).any(1)
-            progress.show(f"{(~left).sum()} of {len(left)} series finished")
+            progress.show(f"{(~left).sum()} of {lead[0]} series finished")
     progress.close()
     return jax.tree.unflatten(structure, [a.reshape(*lead, *a.shape[1:]) for a in leaves])

@@ -152,7 +152,7 @@ def with_hindsight(running: Solution) -> Solution:
     return running._replace(unresolved=jnp.where(hidden, sizes, running.unresolved))
 
 
-def likelihood_lost(solution: Solution, measurements: Array | float = np.inf) -> Matrix:
+def likelihood_lost(solution: Solution, measurements: Array | float = np.inf) -> Bool[Array, "..."]:
     """Whether the log-likelihood depends on an unresolved direction.
 
     A direction that vanished is in no doubt if each of the `measurements` has seen another.
