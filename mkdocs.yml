@@ -24,6 +24,6 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Guides: [state-space.md, fitting.md, mixtures.md, movements.md, plots.md, files.md, devices.md]
+  - Guides: [state-space.md, fitting.md, data.md, mixtures.md, movements.md, plots.md, files.md, devices.md]
   - Help: [choosing.md, coming-from.md, troubleshooting.md, limits.md]
   - Reference: [conventions.md, equations.md, performance.md, api.md, architecture.md]

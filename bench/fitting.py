@@ -1,4 +1,4 @@
-"""Fits on default settings, beside statsmodels. Times are for one series."""
+"""Fits on default settings, beside statsmodels and rustima. Times are for one series."""
 
 import subprocess
 import sys
@@ -10,8 +10,8 @@ import numpy as np
 import jaxkf as kf
 from bench.timing import Case
 
-# statsmodels fits one series at a time, so it gets only this many.
-LOOPED = 12
+# The peers' time grows with the number of series, so they get only this many.
+LOOPED = 24
 
 
 def structural(z, **options):
@@ -22,19 +22,22 @@ def structural(z, **options):
 
 
 def sarimax(z, order, seasonal=(0, 0, 0, 0), **options):
-    """On the differenced series: our likelihood, and statsmodels' fastest way to it."""
+    """On the differenced series, which gives our likelihood."""
     from statsmodels.tsa.statespace.sarimax import SARIMAX
 
     return SARIMAX(z, order=order, seasonal_order=seasonal, simple_differencing=True, **options)
 
 
-def optimum(peer):
-    """The log-likelihood at statsmodels' estimate, less its 2π terms for diffuse states."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        found = peer.fit(disp=False)
-    diffuse = found.filter_results.initial_diffuse_state_cov
-    return found.llf + (0 if diffuse is None else np.trace(diffuse)) * np.log(2 * np.pi) / 2
+def optimum(peer, start=None):
+    """The log-likelihood at statsmodels' estimate, less its 2π terms for diffuse states.
+
+    Like ours, this fit computes no standard errors and no smoothed states.
+    """
+    with warnings.catch_warnings(action="ignore"):
+        params = peer.fit(start, includes_fixed=True, disp=False, return_params=True)
+        value = peer.loglike(params, includes_fixed=True)
+    diffuse = np.trace(peer.ssm.initialization(model=peer.ssm)[1])
+    return value + diffuse * np.log(2 * np.pi) / 2
 
 
 def simulated(spec, params, count, steps, seed=0):
@@ -62,7 +65,7 @@ SEASON = (
 AIRLINE = (
     kf.models.sarima((0, 1, 1), (0, 1, 1, 12)),
     {"sarima.ma": [-0.4], "sarima.seasonal_ma": [-0.6], "sarima.variance": 1},
-    lambda z: sarimax(z, (0, 1, 1), (0, 1, 1, 12)),
+    lambda z, **options: sarimax(z, (0, 1, 1), (0, 1, 1, 12), **options),
 )
 CO2 = (
     kf.models.local_linear_trend() + kf.models.fourier(52.1775, 3),
@@ -71,14 +74,41 @@ CO2 = (
 )
 
 
+def concentrated(family, z):
+    """statsmodels' maximum when its filter estimates the scale, which is its faster way."""
+    if family is AIRLINE:
+        return optimum(family[2](z, concentrate_scale=True))
+    peer = family[2](z)
+    peer.ssm.filter_concentrated = True
+    # The other variances are then ratios to that of the noise.
+    with peer.fix_params({"sigma2.irregular": 1}):
+        return optimum(peer, np.ones(peer.k_params))
+
+
+def rustima_airlines(zs):
+    import rustima
+
+    options = {"simple_differencing": True, "concentrate_scale": True}
+    fits = rustima.sarimax_batch_fit([z.ravel() for z in zs], (0, 1, 1), (0, 1, 1, 12), **options)
+    return np.array([fit["loglike"] for fit in fits])
+
+
+def fit_peers(family, zs):
+    peers = {
+        "statsmodels": lambda: lambda: np.array([optimum(family[2](z)) for z in zs]),
+        "(concentrated)": lambda: lambda: np.array([concentrated(family, z) for z in zs]),
+    }
+    return peers | ({"rustima": lambda: lambda: rustima_airlines(zs)} if family is AIRLINE else {})
+
+
 def each_case(name, family, steps, target):
-    spec, params, peer = family
+    spec, params, _ = family
     zs = simulated(spec, params, 1000, steps)
     return Case(
         "fit_each, 1,000 series",
         f"{name}, T={steps}",
         lambda: kf.fit_each(spec, zs).log_likelihood[:LOOPED],
-        {"statsmodels": lambda: lambda: np.array([optimum(peer(z)) for z in zs[:LOOPED]])},
+        fit_peers(family, zs[:LOOPED]),
         target,
         units=len(zs),
         peer_units=LOOPED,
@@ -103,8 +133,7 @@ def air_passengers():
 
 
 def fit_case(name, family, z):
-    spec, _, peer = family
-    peers = {"statsmodels": lambda: lambda: optimum(peer(z))}
+    spec, peers = family[0], fit_peers(family, [z])
     # On CO2, statsmodels' test for the end of the diffuse phase fails, and its value with it.
     tolerance = np.inf if family is CO2 else 1e-4
     return Case("fit", name, lambda: kf.fit(spec, z).log_likelihood, peers, 2, tolerance=tolerance)

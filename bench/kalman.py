@@ -136,7 +136,7 @@ def odd(chosen):
 
 
 def gaps(chosen):
-    """Ours has 5% of the entries missing. The peers take no gaps, and get the whole series."""
+    """Ours has 5% of the entries missing. These two peers take no gaps, so theirs has none."""
     for n, m in SHAPES[chosen]:
         yield gradient_case("likelihood and gradient, gaps", n, m, 2, gaps=0.05)
 

@@ -1,4 +1,7 @@
-"""Many measurements of few states, with independent noises (after Jungbacker and Koopman).
+"""Many measurements of few states, with independent noises.
+
+The collapse is that of Jungbacker and Koopman (2015), "Likelihood-based dynamic factor analysis
+for measurement and forecasting", The Econometrics Journal 18(2), C1-C21.
 
 Once whitened, a step's H and y span at most n + 1 directions, and the filter needs only those.
 What is left of them in the other directions is zero, and enters the likelihood squared. So the
