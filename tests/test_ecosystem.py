@@ -17,6 +17,7 @@ import jaxkf as kf
 LEVEL = kf.StateSpaceModel(A=1, H=1, Q=1469.1, R=15099, P0="diffuse")
 
 
+@pytest.mark.slow
 def test_numpyros_posterior_for_the_nile_agrees_with_the_fit():
     z, names = kf.datasets.nile(), ("level.variance", "noise.variance")
 
@@ -49,6 +50,7 @@ assert "jaxkf" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_exported_programs_run_without_jaxkf(tmp_path):
     demos, frames = kf.datasets.simulated_reaches(count=2)
     skill, (leaves, structure) = (

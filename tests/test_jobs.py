@@ -10,6 +10,8 @@ from sklearn.mixture import GaussianMixture
 
 import jaxkf as kf
 
+pytestmark = pytest.mark.slow
+
 # Durbin and Koopman's estimates for the Nile, and its filtered level in 1970.
 NOISE, LEVEL, LAST = 15098.5, 1469.2, 798.37
 NILE = kf.StateSpaceModel(A=1.0, H=1.0, Q=LEVEL, R=NOISE, P0="diffuse")

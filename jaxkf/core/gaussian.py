@@ -15,14 +15,15 @@ class Gaussian(Record):
     """A normal distribution, or a stack of them along leading axes."""
 
     mean: Float[Array, "*stack d"]
-    cov: Float[Array, "*stack d d"]
+    cov: Float[Array, "*stack n n"]
+    """n is d, except for a pose, whose quaternion varies in only three directions."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", owned(self.mean))
         object.__setattr__(self, "cov", owned(self.cov))
 
     @property
-    def std(self) -> Float[Array, "*stack d"]:
+    def std(self) -> Float[Array, "*stack n"]:
         """The standard deviation of each entry."""
         # A variance that is exactly zero can come out a rounding error below it.
         return self.cov.diagonal(axis1=-2, axis2=-1).clip(min=0) ** 0.5

@@ -56,6 +56,7 @@ def test_errors_name_the_cause(message, q, dt):
         kf.discretize(*VELOCITY, q, dt)
 
 
+@pytest.mark.slow
 def test_a_car_through_an_outage(recorded):
     drive = recorded("drive")
     t, fixes = drive["t"] - drive["t"][0], drive["position"]

@@ -58,6 +58,7 @@ def test_sequential_parallel_and_online(seed):
 
 
 @pytest.mark.parametrize("gaps, prior", [(0, "diffuse"), (0.05, np.eye(3))])
+@pytest.mark.slow
 def test_float32_against_float64_over_100000_steps(gaps, prior):
     model, z = jax.tree.map(np.float32, random_model(7, T=100_000, gaps=gaps))
     model = model.replace(P0=prior if isinstance(prior, str) else np.float32(prior))

@@ -67,6 +67,7 @@ def test_an_unknown_state_cannot_be_drawn():
         kf.sample_posterior(UNIT.replace(P0="diffuse"), [None], key=KEY)
 
 
+@pytest.mark.slow
 def test_derivatives():
     model, z = random_model(3, n=2, T=3, gaps=0)
 

@@ -157,6 +157,7 @@ def test_derivatives(method):
     close(gradient(ours), gradient(theirs))
 
 
+@pytest.mark.slow
 def test_second_derivatives_of_a_diffuse_model_in_a_batch():
     def total(q):
         found = kf.kalman_smoother(CV.replace(Q=q * np.eye(2), P0="diffuse"), TRACK_Z[:6])

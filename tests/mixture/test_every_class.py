@@ -173,6 +173,7 @@ def test_a_stream_gives_the_answer_in_memory(kind, monkeypatch):
     close(kf.em(start, chunks, max_iter=3000), kind.fit(x, weights=weights))
 
 
+@pytest.mark.slow
 def test_derivatives_at_repeated_eigenvalues(kind):
     """Points on the axes have a multiple of the identity as their covariance."""
     x = np.concatenate([np.eye(D), -np.eye(D), 1.5 * np.eye(D), -1.5 * np.eye(D)])

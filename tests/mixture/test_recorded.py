@@ -38,6 +38,7 @@ def test_em_matches_the_equations(recorded, name):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", SETS)
+@pytest.mark.slow
 def test_frames_predict_a_held_out_demonstration(recorded, name, dtype):
     """Adapting to the frames must beat the average of the other demonstrations."""
     demos, errors = demonstrations(recorded(name)), []

@@ -136,12 +136,14 @@ def test_the_textbook_model():
     close(kf.em_step(skill.model, X, reg=0.01).model.means, skill.model.means, 0.03)
 
 
+@pytest.mark.slow
 def test_a_subspace_model():
     skill = learn(model=kf.TPMPPCA, n_factors=1, n_components=6, reg=0.01)
     assert skill.model.loadings.shape == (6, 2, 3, 1)
     close(skill.reproduce(NEW).mean, product_then_regression(skill))
 
 
+@pytest.mark.slow
 def test_frames_may_come_from_a_batch_or_a_network():
     skill, stack = learn(), jax.tree.map(lambda *a: np.stack(a), *FRAMES)
     stack.A[1, 0] = 0

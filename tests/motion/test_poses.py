@@ -106,6 +106,7 @@ def test_a_via_pose_and_a_via_position_are_met_and_tracked():
     close(spin, (tracked.velocity[1:, 3:6] + tracked.velocity[:-1, 3:6]) / 2, 0.05)
 
 
+@pytest.mark.slow
 def test_the_derivative_for_a_frames_pose():
     skill, quat = learn(), DEMOS[4][[0, -1], 3:7]
 
