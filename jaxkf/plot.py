@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.data.arrays import as_array
-from jaxkf.data.labels import NO_LABELS, Labels, position_of
+from jaxkf.data.labels import Labels, position_of
 from jaxkf.data.series import read_members
 from jaxkf.data.time_axis import is_time
 from jaxkf.estimation.result import FitResult
@@ -57,7 +57,9 @@ def _times(index: Any, steps: int, first: int = 0) -> Any:
 
 
 def _labels_of(found: Any) -> Labels:
-    return found._labels if isinstance(found, FitResult) else getattr(found, "labels", NO_LABELS)
+    if isinstance(found, FitResult):
+        return found._labels
+    return getattr(found, "labels", Labels(None, getattr(found, "columns", None)))
 
 
 def _chosen(array: Any, labels: Labels, series: Any, column: Any) -> tuple[Any, int]:
@@ -125,7 +127,9 @@ def _history(z: Any, ahead: Gaussian, series: int | None, column: int) -> tuple[
         past, own = members[at], Labels(own.index_of(at), own.columns)
     else:
         past, own = as_array(z, "z"), Labels.of(z)
-        if series is not None and ahead.mean.shape[-1] == 1 and np.shape(past)[1:] > (1,):
+        past = np.reshape(past, (len(past), -1))
+        several = past.shape[1] > 1 or bool({*(own.columns or ())} & {*(labels.series or ())})
+        if series is not None and ahead.mean.shape[-1] == 1 and several:
             at = place(series, labels.series, own.columns, past.shape[1], "series")
             past, own = past[:, at], Labels(own.index)
     past = np.reshape(past, (len(past), -1))

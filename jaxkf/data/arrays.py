@@ -1,5 +1,6 @@
 """Data as users hold it, turned into arrays."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.core
 import numpy as np
 
 from jaxkf.core.ownership import owned
-from jaxkf.data.labels import text_columns
+from jaxkf.data.labels import entry_names, is_pandas, refuse_other_order, text_columns
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -26,6 +27,13 @@ def as_array(value: Any, name: str) -> Any:
             return value
         if value.dtype.kind != "O":
             raise ValueError(f"{name} must hold real numbers; got dtype {value.dtype}.")
+    if isinstance(value, Mapping):
+        raise ValueError(
+            f"{name} must be an array or a table, such as pd.DataFrame makes of a dict."
+        )
+    if isinstance(value, list | tuple) and value and is_pandas(value[0]):
+        for row in value[1:]:
+            refuse_other_order(entry_names(value[0]), entry_names(row), f"A member of {name}")
     if others := text_columns(value):
         raise ValueError(
             f"{name}'s column {others[0]!r} does not hold numbers. Drop it, or if it holds the "

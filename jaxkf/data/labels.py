@@ -139,15 +139,15 @@ def match_rows(wanted: Any, available: Any, name: str) -> np.ndarray | slice:
 
 
 def match_columns(
-    wanted: Sequence[Any] | None, available: Sequence[Any] | None, name: str
+    wanted: Sequence[Any] | None, available: Sequence[Any] | None, name: str, measured: bool = True
 ) -> list[int] | slice:
     """Which columns of the table `name` are the wanted ones, in order: by name where both have any.
 
-    A single column can be nothing but the wanted one, whatever it is called.
+    A single column of measurements may have any name, as other data of one kind often do.
     """
     if wanted is None or available is None or tuple(wanted) == tuple(available):
         return slice(None)
-    if len(wanted) == len(available) == 1:
+    if measured and len(wanted) == len(available) == 1:
         return slice(None)
     if set(wanted) != set(available) or not len(set(wanted)) == len(wanted) == len(available):
         raise ValueError(
@@ -156,6 +156,28 @@ def match_columns(
         )
     position = {label: i for i, label in enumerate(available)}
     return [position[label] for label in wanted]
+
+
+def entry_names(value: Any) -> tuple[str, ...] | None:
+    """The names of a table's columns, or of the entries of a Series, if they are text."""
+    is_row = is_pandas(value) and value.ndim == 1
+    names = tuple(value.index) if is_row else Labels.of(value).columns
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def refuse_other_order(
+    wanted: Sequence[Any] | None, given: Sequence[Any] | None, name: str
+) -> None:
+    """For entries that are taken by position: refuse a name that belongs at another one."""
+    if (
+        wanted
+        and given
+        and any(a != b and b in wanted for a, b in zip(wanted, given, strict=False))
+    ):
+        raise ValueError(
+            f"{name} has its entries in the order {list(given)}, where {list(wanted)} is needed. "
+            "Reorder them."
+        )
 
 
 def position_of(choice: Any, names: Sequence[Any] | None, count: int, argument: str) -> int:

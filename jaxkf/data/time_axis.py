@@ -52,8 +52,18 @@ def _readings(index: Any) -> Iterator[Any]:
         yield pd.to_datetime(index, utc=True)
     elif not (numbers := pd.to_numeric(index, errors="coerce")).hasnans:
         yield numbers
-    elif index.str.fullmatch(r"\d{4}-?Q[1-4]").all():
-        yield pd.PeriodIndex(index, freq="Q")
+    elif index.str.fullmatch(r"\d{4}\W?Q[1-4]|Q[1-4]\W?\d{4}").all():
+        year, quarter = (
+            index.str.extract(f"({p})", expand=False) for p in (r"\d{4}(?!\d)", r"Q\d")
+        )
+        yield pd.PeriodIndex(year + quarter, freq="Q")
+    elif index.str.fullmatch(r"\d{4}\W?M\d\d?").all():
+        yield pd.PeriodIndex(index.str.replace(r"\W?M", "-", regex=True), freq="M")
+    elif index.str.fullmatch(r"\d{4}\W?W\d\d").all():
+        mondays = index.str.replace(r"\W", "", regex=True) + "1"
+        yield pd.to_datetime(mondays, format="%GW%V%u", errors="coerce")
+    elif index.str.fullmatch(r"[A-Za-z]{3}-\d\d").all():
+        yield read(format="%b-%y")
     elif index.str.contains(r"\d\d").all():
         for dayfirst in False, True:
             with warnings.catch_warnings(action="ignore"):
@@ -64,6 +74,12 @@ def _readings(index: Any) -> Iterator[Any]:
 def is_time(index: Any) -> bool:
     """Whether an index holds numbers, dates, durations or periods, and not names."""
     return index is not None and index.inferred_type in _TIMES
+
+
+def _years(index: Any) -> Any:
+    """The year in each label, if every one has a year."""
+    years = index.str.extract(r"(?<!\d)((?:1[6-9]|20)\d\d)(?!\d)", expand=False)
+    return None if years.hasnans else years.astype(int)
 
 
 def check_order(index: Any, name: str) -> None:
@@ -78,11 +94,13 @@ def check_order(index: Any, name: str) -> None:
             f"{name}'s index holds {index.inferred_type}s ({type(index).__name__}). Replace it by "
             f"{remedy}, or pass .to_numpy() to count each row as one step."
         )
-    if not is_time(index) or index.is_monotonic_increasing:
+    # Dates in a layout that is not understood still show their order by their years.
+    times = _years(index) if index.inferred_type == "string" else index
+    if not is_time(times) or times.is_monotonic_increasing:
         return
     if index.hasnans:
         raise ValueError(f"{name}'s index has no time at row {index.isna().argmax()}.")
-    row = np.argmax(index[1:] < index[:-1])
+    row = np.argmax(times[1:] < times[:-1])
     raise ValueError(
         f"{name}'s index is not sorted: {index[row + 1]} comes after {index[row]}. Call "
         ".sort_index() first, after pd.to_datetime if the index is text."
@@ -168,6 +186,9 @@ def _step_of_dates(index: Any) -> Any:
         return inferred
     if monthly is not None and _follows(clock, monthly):
         return monthly
+    for twice_a_month in pd.offsets.SemiMonthBegin(), pd.offsets.SemiMonthEnd():
+        if elapsed is None and (clock[:-1] + twice_a_month == clock[1:]).all():
+            return twice_a_month
     on_clock = step_of(clock - clock[0])
     if on_clock is not None and (elapsed is None or on_clock >= pd.Timedelta(days=1)):
         return _offset(on_clock)
@@ -226,7 +247,10 @@ def following(index: Any, steps: int) -> Any:
 def as_index(times: Any) -> Any:
     """Times that a user gives, as a pandas index."""
     native = hasattr(times, "iloc") or isinstance(times, _pandas().Index)
-    return as_times(_pandas().Index(times if native else np.asarray(times)))
+    index = as_times(_pandas().Index(times if native else np.asarray(times)))
+    # polars hands its dates to NumPy in UTC.
+    zone = getattr(getattr(times, "dtype", None), "time_zone", None)
+    return index if zone is None else index.tz_localize("UTC").tz_convert(zone)
 
 
 def as_clock(times: Any) -> Any:

@@ -140,8 +140,8 @@ def read_inputs(inputs: Any, data: Data, labels: Labels, columns: tuple[Any, ...
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         if own is not NO_LABELS and array.dtype == object:
             array = as_array(leaf, "inputs")
-        if array.ndim == 2 and own.columns:
-            array = array[:, match_columns(names, own.columns, "inputs")]
+        if own.columns:
+            array = array[..., match_columns(names, own.columns, "inputs", measured=False)]
         if is_labelled(own.index):
             array = array[_rows_of_inputs(own.index, data.mode, labels)]
         if data.mode != "one" and array.shape[:1] != (count,):

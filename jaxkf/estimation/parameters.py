@@ -25,6 +25,7 @@ from jaxkf.core.precision import compiled
 from jaxkf.core.snapshot import Constant
 from jaxkf.core.status import Status, nan_unless, raise_failure
 from jaxkf.data.arrays import as_array, namespace, own_array, require
+from jaxkf.data.labels import entry_names
 
 
 class Parameter(paramax.AbstractUnwrappable):
@@ -92,9 +93,11 @@ class Free(Parameter):
     # `unit` instead, a leaf that starts at 1 and decays as it does.
     held: Constant | None = eqx.field(static=True)
     unit: Any
+    names: tuple[str, ...] | None = eqx.field(static=True)
 
     def __init__(self, value: Any, *, where: Any = None) -> None:
         self.raw, self.log_scale = _floating(value, "Free"), None
+        self.names = entry_names(value)
         mask = None if where is None else np.asarray(where)
         if mask is not None and (mask.dtype != bool or mask.shape != self.raw.shape):
             raise ValueError(

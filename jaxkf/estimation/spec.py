@@ -102,8 +102,8 @@ class Future(NamedTuple):
 
 def refuse_unused(given: dict[str, Any]) -> None:
     """Refuse regressors or times that nothing has read."""
-    if given:
-        raise ValueError(f"This model has no use for these {' or '.join(given)}.")
+    if unused := [name for name, rest in given.items() if getattr(rest, "optional", 0) is not True]:
+        raise ValueError(f"This model has no use for these {' or '.join(unused)}.")
 
 
 class Part(NamedTuple):

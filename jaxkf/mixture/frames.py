@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +16,7 @@ from jaxkf.core.quaternions import Order
 from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
 from jaxkf.data.arrays import as_array, own_array
+from jaxkf.data.labels import entry_names, refuse_other_order
 
 
 class Frames(Record):
@@ -31,10 +33,13 @@ class Frames(Record):
 
     A: Any
     b: Any
+    columns: tuple[str, ...] | None = eqx.field(static=True)
+    """The names of the axes, if b was a table."""
 
     def __init__(self, A: Any, b: Any) -> None:
         A = A.as_matrix() if hasattr(A, "as_matrix") else A
         self.A, self.b = own_array(A, "A"), own_array(b, "b")
+        self.columns = entry_names(b)
         _steps(self)
 
     @staticmethod
@@ -64,6 +69,7 @@ class Frames(Record):
 
     def to_local(self, x: Any, *, throw: bool = True) -> Float[Array, "N P D"]:
         """The samples x (N, D) as each frame sees them. A row with a NaN stays NaN."""
+        refuse_other_order(self.columns, entry_names(x), "x")
         X, status = _to_local(self, as_array(x, "x"))
         raise_failure(status, throw)
         return X

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.data.arrays import as_array
+from jaxkf.data.labels import entry_names
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation.data import Data
 from jaxkf.estimation.spec import Future, Spec
@@ -46,6 +47,7 @@ class Summable(Spec):
 
     def model(self, params: dict[str, Any]) -> StateSpaceModel:
         """The model at given values of the parameters, named as in a fit's `params`."""
+        self._sum().check_orders({name: entry_names(a) for name, a in params.items()})
         values = {name: as_array(a, name) for name, a in params.items()}
         return self._sum().model_at(values)
 
@@ -79,6 +81,10 @@ class Component(Summable):
     def lags(self) -> dict[str, np.ndarray]:
         """For each parameter that holds ARMA coefficients, the lag of each one."""
         return {}
+
+    def entry_names(self) -> tuple[Any, ...] | None:
+        """The names of the entries of its parameters, such as those of its regressors."""
+        return None
 
     def coefficients(self) -> int:
         """How many of the parameters are coefficients of known series."""

@@ -13,8 +13,8 @@ from jaxtyping import Array
 from jaxkf.core.limits import check_count
 from jaxkf.core.ownership import owned
 from jaxkf.data.arrays import as_array, namespace, require
-from jaxkf.data.labels import Labels, Unseen, is_labelled
-from jaxkf.data.time_axis import as_clock, as_index, following, seconds, step_of
+from jaxkf.data.labels import Labels, Unseen, is_labelled, is_pandas
+from jaxkf.data.time_axis import as_clock, as_index, following, is_time, seconds, step_of
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation.parameters import Positive
 from jaxkf.estimation.spec import Future
@@ -65,6 +65,8 @@ class _Kinematic(Component):
 
     def at(self, times: Any) -> Self:
         """The component at the user's times, and no longer at those of z's index."""
+        if is_pandas(times) and is_time(times.index) and is_labelled(times.index):
+            times = times.sort_index(kind="stable")
         clock, index = _as_times(times), Labels.of(times).index
         if not is_labelled(index) and clock.dtype.kind == "M" and "pandas" in sys.modules:
             index = as_index(times)
@@ -127,6 +129,14 @@ class _Kinematic(Component):
         clock = _as_times(times)
         if len(clock) != steps:
             raise ValueError(f"times must have shape {(steps,)}; got {clock.shape}.")
+        fitted = index if self.from_index else self.labels.index
+        if _holds_dates(fitted) and clock.dtype.kind == "M":
+            zones = fitted.tz, as_index(times).tz
+            if zones.count(None) == 1:
+                raise ValueError(
+                    f"The fit's dates have the time zone {zones[0]}, and times has {zones[1]}. "
+                    "Give both a zone, or neither."
+                )
         first = seconds(clock[:1])
         require(first >= last, "times must follow those of the fit.")
         return namespace(clock, last).concatenate([first - last, _steps(clock)[1:]])

@@ -9,7 +9,15 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxkf.data.arrays import namespace, own_array, require
-from jaxkf.data.labels import Labels, Unseen, check_found, find_rows, is_labelled
+from jaxkf.data.labels import (
+    Labels,
+    Unseen,
+    check_found,
+    entry_names,
+    find_rows,
+    is_labelled,
+    is_pandas,
+)
 from jaxkf.data.time_axis import check_order
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation.parameters import Positive
@@ -20,6 +28,11 @@ from jaxkf.models.statistics import centred, step_variance
 
 def _as_regressors(value: Any) -> tuple[Any, Labels]:
     """The regressors as (T, k), and their labels."""
+    if isinstance(value, list | tuple) and any(map(is_pandas, value)):
+        raise ValueError(
+            "regressors is a list of pandas objects, which may be its columns or its rows. Make "
+            "one table, with pd.concat(columns, axis=1) or pd.DataFrame(rows)."
+        )
     X = own_array(value, "regressors")
     if X.ndim not in (1, 2) or 0 in X.shape:
         raise ValueError(f"regressors must have shape (T,) or (T, k); got {X.shape}.")
@@ -36,6 +49,8 @@ class Table(NamedTuple):
 
     X: Any
     labels: Labels
+    optional: bool = False
+    """Whether columns were picked by name, so that it is no mistake if these are left over."""
 
 
 class _Regression(Component):
@@ -64,16 +79,28 @@ class _Regression(Component):
             empty, empty, np.zeros((1, 0)), measurement_offset=self.X @ p["coefficients"][:, None]
         )
 
+    def entry_names(self) -> tuple[Any, ...] | None:
+        return self.labels.columns
+
     def coefficients(self) -> int:
         return 0 if self.drifting else self.X.shape[-1]
 
     def _taken_from(self, given: dict[str, Any]) -> Table:
         """This term's columns of the given regressors. The others are left for later terms."""
         table = given.pop("regressors")
-        X, labels = table if isinstance(table, Table) else _as_regressors(table)
-        k, names, columns = self.X.shape[1], self.labels.columns, labels.columns
-        own = list(range(min(k, X.shape[1])))
-        if names and columns and not len(names) == len(columns) == 1:
+        k, names = self.X.shape[1], self.labels.columns
+        if (
+            names
+            and is_pandas(table)
+            and table.ndim == 1
+            and names[0] in (entry_names(table) or ())
+        ):
+            table = table.to_frame().T  # One row, as .iloc gives it.
+        X, labels = table[:2] if isinstance(table, Table) else _as_regressors(table)
+        own, columns = list(range(min(k, X.shape[1]))), labels.columns
+        # pandas calls a column that was given no name 0.
+        by_name = bool(names and columns) and not (k == 1 and (0,) in (names, columns))
+        if names and columns and by_name:
             own = [columns.index(name) for name in names if name in columns]
             if len(set(own)) < k or any(columns.count(name) > 1 for name in names):
                 raise ValueError(
@@ -83,7 +110,7 @@ class _Regression(Component):
             raise ValueError(f"regressors must have {k} columns; got {X.shape[1]}.")
         if rest := [j for j in range(X.shape[1]) if j not in own]:
             others = columns and tuple(columns[j] for j in rest)
-            given["regressors"] = Table(X[:, np.array(rest)], Unseen(labels.index, others))
+            given["regressors"] = Table(X[:, np.array(rest)], Unseen(labels.index, others), by_name)
         return Table(X[:, np.array(own)], Unseen(labels.index, names))
 
     def taking(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> Self:

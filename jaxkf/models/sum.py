@@ -15,6 +15,7 @@ from jaxkf.core.limits import check_count
 from jaxkf.core.precision import cast, compiled, working_precision
 from jaxkf.core.snapshot import Snapshot
 from jaxkf.core.status import Cause, Status, failure
+from jaxkf.data.labels import refuse_other_order
 from jaxkf.data.timeline import Timeline, share_or_stack
 from jaxkf.estimation.coordinates import as_parameters
 from jaxkf.estimation.data import Data
@@ -221,7 +222,14 @@ class Sum(Summable):
                 "For kf.models, params must be a dict of names and parameters, such as "
                 '{"noise.variance": kf.Fixed(0.0)} or {"level.variance": kf.Positive(2.0)}.'
             )
+        self.check_orders({name: getattr(a, "names", None) for name, a in params.items()})
         return dataclasses.replace(self, replaced=self.replaced | params)
+
+    def check_orders(self, names: dict[str, Any]) -> None:
+        """Refuse values whose entries have the names of regressors, in another order."""
+        for name, component in self._named().items():
+            for key, given in _own(names, name).items():
+                refuse_other_order(component.entry_names(), given, f"{name}.{key}")
 
     def captured(self, data: Data) -> Spec:
         if all(is_ready_made(c) or type(c) is _Captured for c in self.components):

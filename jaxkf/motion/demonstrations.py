@@ -12,7 +12,7 @@ from jaxkf.core import quaternions
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, raise_failure
 from jaxkf.data.arrays import as_array
-from jaxkf.data.labels import Labels, is_labelled, match_rows
+from jaxkf.data.labels import Labels, is_labelled, match_rows, refuse_other_order
 from jaxkf.data.series import read_members
 from jaxkf.data.time_axis import as_clock, is_time, seconds
 from jaxkf.mixture.frames import Frames, checked
@@ -66,6 +66,7 @@ def recordings(demos: Any, frames: Any, times: Any, layout: Layout) -> list[Reco
     found = []
     for i, rows in enumerate(arrays):
         try:
+            refuse_other_order(labels.columns, frames[i].columns, "frames.b")
             found.append(_recording(rows, labels.index_of(i), frames[i], times[i], layout))
             if (shape := frames[i].b.shape[-2:]) != (first := frames[0].b.shape[-2:]):
                 raise ValueError(
@@ -105,7 +106,7 @@ def check_dimensions(frames: Frames, layout: Layout) -> int:
 
 def _recording(demo: Any, index: Any, frames: Frames, times: Any, layout: Layout) -> Recording:
     rows, columns = np.array(demo, float), check_dimensions(frames, layout)
-    frames = jax.tree.map(lambda a: np.asarray(a, float), frames)
+    frames = Frames(np.asarray(frames.A, float), np.asarray(frames.b, float))
     if rows.ndim != 2 or rows.shape[1] != columns or len(rows) < 2:
         raise ValueError(
             f"It must have shape (T, {columns}) with T of 2 or more; got {rows.shape}. Time stamps "

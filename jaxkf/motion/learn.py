@@ -14,6 +14,7 @@ from jaxkf.core.limits import check_count
 from jaxkf.core.precision import transformed
 from jaxkf.core.status import raise_failure
 from jaxkf.data.arrays import non_negative
+from jaxkf.data.labels import entry_names
 from jaxkf.mixture.factors import TPMFA, TPMPPCA
 from jaxkf.mixture.gmm import TPGMM
 from jaxkf.motion.alignment import aligned_phases
@@ -105,6 +106,7 @@ def learn(
         np.mean(durations or [1.0]),  # pyright: ignore[reportArgumentType]
         best.errors,
         columns,
+        next(filter(None, map(entry_names, _members(demos))), None),
     )
     return _like(skill, [*_members(demos), *jax.tree.leaves(_members(frames))])
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -13,6 +14,7 @@ from jaxkf.core.precision import compiled
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.data.arrays import as_array
+from jaxkf.data.labels import refuse_other_order
 from jaxkf.mixture.frames import Frames, checked
 from jaxkf.motion.layout import Layout, Pose
 from jaxkf.motion.orientation import check_rotations
@@ -34,6 +36,8 @@ class Path(Gaussian):
     """Each frame's share in each step's position. A row sums to 1."""
     layout: Layout
     status: Status
+    columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    """The names of the demonstrations' columns, if they had any."""
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         if isinstance(self.layout, Pose):
@@ -59,6 +63,8 @@ class Skill(Record):
     """The RMS error on each demonstration when it was left out; None if there was only one. The
     columns are position, and for poses orientation (in radians) and each extra channel."""
     layout: Layout
+    columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
+    """The names of the demonstrations' columns, if they had any."""
 
     def _shown(self) -> dict[str, Any]:
         names = "n_components", "shrinkage", "slack", "reg", "duration", "held_out_error"
@@ -96,6 +102,8 @@ class Skill(Record):
                 "frames must be a kf.Frames, and via one kf.Via, which can hold many points; got "
                 f"{type(frames).__name__} and {type(via).__name__}."
             )
+        refuse_other_order(self.columns, frames.columns, "frames.b")
+        refuse_other_order(self.columns, via and via.columns, "via.value")
         steps = max(frames.steps, default=100) if steps is None else steps
         steps = check_count(steps, "steps", 2, limits.STEPS)
         check_size(steps * math.prod(self.spread.shape[-3:]), f"steps={steps}")
@@ -136,4 +144,5 @@ def _reproduce(
     if via is not None:
         (mean, cov), via_status = bend(Gaussian(mean, cov), via, layout)
         status = first_failure(status, via_status)
-    return nan_unless(status.ok, Path(mean, cov, phase * duration, relevance, layout, status))
+    path = Path(mean, cov, phase * duration, relevance, layout, status, skill.columns)
+    return nan_unless(status.ok, path)

@@ -12,6 +12,7 @@ from jaxkf.core.precision import compiled
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure, together
 from jaxkf.data.arrays import as_array, optional_array
+from jaxkf.data.labels import entry_names, refuse_other_order
 from jaxkf.kalman.filter import kalman_filter
 from jaxkf.kalman.model import Diagonal, Prior, StateSpaceModel
 from jaxkf.kalman.smoother import kalman_smoother
@@ -64,6 +65,8 @@ def track(
         raise ValueError(f"path must be a kf.Path or a kf.Gaussian; got {type(path).__name__}.")
     if dt is None and not isinstance(path, Path):
         raise ValueError("A Gaussian has no times, so track needs dt.")
+    for name, row in ("start", start), ("velocity", velocity), ("control_cost", control_cost):
+        refuse_other_order(getattr(path, "columns", None), entry_names(row), name)
     names = "dt", "start", "velocity", "control_cost"
     given = map(optional_array, (dt, start, velocity, control_cost), names)
     times, layout = (path.times, path.layout) if isinstance(path, Path) else (None, Layout())

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,7 @@ from jaxkf.core.ownership import owned
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.data.arrays import optional_array, own_array
+from jaxkf.data.labels import entry_names
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.smoother import kalman_smoother
 from jaxkf.mixture.full import Factored, variances_of
@@ -42,10 +44,13 @@ class Via(Record):
     phase: Any
     value: Any
     cov: Any
+    columns: tuple[str, ...] | None = eqx.field(static=True)
+    """The names of the entries of `value`, if it had any."""
 
     def __init__(self, phase: Any, value: Any, cov: Any = None) -> None:
         self.phase, self.value = own_array(phase, "phase"), own_array(value, "value")
         self.cov = owned(optional_array(cov, "cov"))
+        self.columns = entry_names(value)
         if self.phase.ndim > 1 or self.value.shape[:-1] != self.phase.shape or not self.value.ndim:
             raise ValueError(
                 "A Via takes one phase and a value (d,), or phases (V,) and values (V, d); got "

@@ -13,7 +13,10 @@ def from_format_1(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
     if kind in ("Labels", "Unseen"):
         return fields | {"series": None, "listed": False, "matched": True}
     if kind in ("Free", "Fixed", "Loading", "Positive"):
-        return fields | {"held": _held(kind, fields["raw"], fields["where"]), "unit": None}
+        held = _held(kind, fields["raw"], fields["where"])
+        return fields | {"held": held, "unit": None, "names": None}
+    if kind in ("Frames", "Via", "Skill", "Path"):
+        return fields | {"columns": None}
     if kind == "models.motion":
         return fields | {"labels": Unseen()}
     if kind in ("Labelled", "FittedForecast") and fields["mean"].ndim == 3:

@@ -28,6 +28,7 @@ HELD = {
     "shuffled": FUTURE.sample(frac=1, random_state=0),
     "with the past": X,
     "other column order": FUTURE[["promo", "price"]],
+    "further columns": FUTURE.assign(other=1.0)[["other", "promo", "price"]],
     "dates as text": FUTURE.set_axis(FUTURE.index.strftime("%Y-%m-%d"))[::-1],
     "numbered rows": FUTURE.reset_index(drop=True),
     "polars": pl.from_pandas(FUTURE[["promo", "price"]]),
@@ -53,11 +54,34 @@ def test_future_regressors(result, name):
         ("period.*is needed|holds period", FUTURE.to_period()),
         ("several rows for 2020-01-01", FUTURE.iloc[[0, 0, 1]]),
         ("must have the columns", FUTURE.rename(columns={"promo": "other"})),
+        ("list of pandas objects", [FUTURE["price"][:2], FUTURE["promo"][:2]]),
+        ("an array or a table", {"price": [1, 2], "promo": [3, 4]}),
     ],
 )
 def test_future_regressors_that_do_not_fit(result, message, table):
     with pytest.raises(ValueError, match=message):
         result.forecast(regressors=table)
+
+
+def test_the_names_of_one_row_one_regressor_and_their_coefficients(result):
+    close(result.forecast(1, FUTURE.iloc[0][::-1]).mean, result.forecast(1, FUTURE).mean)
+    single = kf.fit(M.local_level() + M.regression(PAST["price"]), Y)
+    close(single.forecast(6, FUTURE).mean, single.forecast(6, FUTURE["price"].to_numpy()).mean)
+    with pytest.raises(ValueError, match="must have the columns.*price"):
+        single.forecast(6, FUTURE["promo"])
+    swapped = {"regression.coefficients": kf.Fixed(pd.Series({"promo": -1.0, "price": 5.0}))}
+    with pytest.raises(ValueError, match=r"\['price', 'promo'\] is needed"):
+        kf.fit(M.local_level() + M.regression(PAST), Y, params=swapped)
+
+
+def test_times_keep_their_zone_and_follow_their_index():
+    index = pd.date_range("2020-06-01", periods=62, freq="s", tz="Europe/Berlin")
+    z = pd.Series(Y.to_numpy().cumsum(), index[:60])
+    result, reversed_times = kf.fit(M.constant_velocity(), z), index.to_series()[59::-1]
+    close(kf.fit(M.constant_velocity(1, reversed_times), z).params, result.params)
+    assert result.forecast(times=pl.from_pandas(index[60:])).to_frame().index.equals(index[60:])
+    with pytest.raises(ValueError, match="time zone Europe/Berlin, and times has None"):
+        result.forecast(times=index[60:].tz_localize(None))
 
 
 def test_one_table_serves_the_fit_and_the_forecast(result):
@@ -178,6 +202,8 @@ def test_plots_choose_by_name_or_number():
             close((past.get_ydata(), future.get_ydata()), (2 * Y.to_numpy(), ahead.mean[1, :, 0]))
     with pytest.raises(ValueError, match=r"or one of \['a', 'b'\]"):
         kf.plot.forecast(ahead, table, series="c")
+    with pytest.raises(ValueError, match="z has no series 'b'"):
+        kf.plot.forecast(ahead, table["a"], series="b", ax=Figure().subplots())
     both = kf.fit(M.var(), PAST).forecast(2)
     ax = kf.plot.forecast(both, PAST[["promo", "price"]], "promo", ax=Figure().subplots())
     close([line.get_ydata() for line in ax.lines], [PAST["promo"].to_numpy(), both.mean[:, 1]])

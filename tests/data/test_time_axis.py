@@ -73,6 +73,24 @@ def test_dates_as_text(layout):
         kf.fit(LEVEL, z[::-1])
 
 
+@pytest.mark.parametrize(
+    "layout, freq",
+    [("%Y Q%q", "Q"), ("Q%q-%Y", "Q"), ("%YM%m", "M"), ("%b-%y", "M"), ("%G-W%V", "W-SUN")],
+)
+def test_periods_as_text(layout, freq):
+    periods = pd.period_range("2001-01-01", periods=101, freq=freq)
+    z = pd.Series(Z, (periods if freq == "Q" else periods.start_time)[:100].strftime(layout))
+    following = kf.fit(LEVEL, z).forecast(1).to_frame().index[0]
+    assert following in (periods[100], periods[100].start_time)
+    with pytest.raises(ValueError, match="not sorted"):
+        kf.fit(LEVEL, z[::-1])
+
+
+def test_dates_twice_a_month():
+    dates = pd.DatetimeIndex(pd.date_range("2020-01-01", periods=102, freq="SMS").to_numpy())
+    assert kf.fit(LEVEL, pd.Series(Z, dates[:100])).forecast(2).to_frame().index.equals(dates[100:])
+
+
 def test_names_are_no_times():
     z = pd.Series(Z, [f"site {(7 * k) % 100}" for k in range(100)])
     assert list(kf.fit(LEVEL, z).forecast(2).to_frame().index) == [100, 101]
@@ -87,6 +105,7 @@ REFUSED = {
         [f"{2000 + k // 4}Q{k % 4 + 1}" for k in (100, *range(99, 0, -1))]
     ),
     "not sorted: 2020-04-08": pd.CategoricalIndex(DAYS[99::-1]),
+    "not sorted: harvest of 1998": pd.Index([f"harvest of {1999 - k}" for k in range(100)]),
     "not sorted: 98": pd.Index(np.arange(100, dtype=np.uint8)[::-1]),
 }
 

@@ -75,3 +75,19 @@ def test_dicts_are_matched_by_key():
     assert error(demos, frames=frames) < 1e-12
     with pytest.raises(ValueError, match="both be lists, or dicts"):
         path(demos)
+
+
+def test_a_row_with_its_names_in_another_order_is_refused():
+    skill = kf.learn(tables(TIMES), FRAMES[:4], n_components=24, shrinkage=0.5, slack=0.5)
+    goal, reproduced = pd.Series({"y": 0.9, "x": 0.1}), skill.reproduce(FRAMES[4])
+    swapped = kf.Frames(FRAMES[4].A, pd.DataFrame(FRAMES[4].b, columns=["y", "x"]))
+    assert reproduced.columns == ("x", "y")
+    for call in (
+        lambda: skill.reproduce(FRAMES[4], via=kf.Via(1.0, goal)),
+        lambda: skill.reproduce(swapped),
+        lambda: kf.learn(tables(TIMES), [swapped] * 4),
+        lambda: kf.track(reproduced, start=goal),
+        lambda: kf.Via([0.5, 1.0], [goal[::-1], goal]),
+    ):
+        with pytest.raises(ValueError, match=r"\['x', 'y'\] is needed"):
+            call()
