@@ -14,9 +14,9 @@ from jax import lax
 from jax.extend.backend import get_backend
 
 import jaxkf as kf
-from jaxkf.core import programs
+from jaxkf.core import programs, tuning
+from jaxkf.core.fast_primal import fast_primal
 from jaxkf.core.precision import compiled
-from jaxkf.core.shortcut import shortcut
 
 LEVEL = kf.StateSpaceModel(A=1.0, H=1.0, Q=1.0, R=1.0, P0=1.0)
 # The budget of these tests holds this many of the smallest programs.
@@ -26,7 +26,7 @@ ROOM = 4
 @pytest.fixture(autouse=True)
 def small_store(monkeypatch):
     monkeypatch.setattr(programs, "_programs", {})
-    monkeypatch.setattr(programs, "BUDGET", (ROOM + 0.9) * programs._BASE_WEIGHT)
+    monkeypatch.setattr(tuning, "PROGRAM_BUDGET", (ROOM + 0.9) * programs._BASE_WEIGHT)
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_the_users_own_programs_stay_compiled(compilations):
     [
         chain,
         lambda x: lax.fori_loop(0, 2, lambda _, x: chain(x), x),
-        shortcut(lambda x, fast: chain(x)),
+        fast_primal(lambda x, fast: chain(x)),
     ],
     ids=["plain", "in a loop", "in a shortcut"],
 )
@@ -142,7 +142,7 @@ def test_a_large_program_takes_the_room_of_many_small_ones(large):
 
 
 def test_a_program_larger_than_the_budget_is_kept_while_it_is_in_use(monkeypatch, compilations):
-    monkeypatch.setattr(programs, "BUDGET", 1)
+    monkeypatch.setattr(tuning, "PROGRAM_BUDGET", 1)
     assert total(np.ones(3)) == total(np.ones(3)) == 3
     assert len(compilations) == 1
 
@@ -191,13 +191,15 @@ def test_the_budget_holds_three_dozen_fits_with_forecasts(monkeypatch):
     monkeypatch.setattr(programs, "_programs", {})
     job = lambda z: kf.fit(kf.models.local_level(), z).forecast(12).mean  # noqa: E731
     jax.eval_shape(job, np.ones(100))
-    assert 36 * sum(program.weight for program in programs._programs.values()) <= programs.BUDGET
+    assert (
+        36 * sum(program.weight for program in programs._programs.values()) <= tuning.PROGRAM_BUDGET
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc/self/maps.")
 def test_memory_maps_stay_level_over_300_lengths(monkeypatch):
-    monkeypatch.setattr(programs, "BUDGET", 10_000)
+    monkeypatch.setattr(tuning, "PROGRAM_BUDGET", 10_000)
     counts, maps = [], []
     for length in range(10, 310):
         assert np.isfinite(kf.log_likelihood(LEVEL, np.ones(length)))

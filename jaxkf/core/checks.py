@@ -8,16 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxkf.core import tuning
 from jaxkf.core.linalg import diagonal, eye, symmetric, tr, whiten
-from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.core.transforms import map_chunks
 
 # Wide enough for a matrix that was computed in float32, or nudged by a finite difference.
 _ASYMMETRY = 1e-4
-_SMALL = 8
-_CACHED = 2**13
 
 
 def finite(array: Array, name: str, *, rows: bool = False) -> tuple[Array, Status]:
@@ -37,17 +35,18 @@ def covariance(
 ) -> tuple[Float[Array, "*stack n n"], Status]:
     """Check for a covariance, whatever the units of its rows, and make it exactly symmetric."""
     n, stack = array.shape[-1], array.shape[:-2]
+    small = n <= tuning.UNROLLED_PIVOTS
 
     def faults(matrices: Array) -> list[Array]:
         # Small matrices are factored in lanes; large ones stay as LAPACK wants them.
-        C = jnp.moveaxis(matrices, 0, -1) if n <= _SMALL else matrices[..., None]
+        C = jnp.moveaxis(matrices, 0, -1) if small else matrices[..., None]
         identity, variances = eye(n, C), diagonal(C)
         scale, even = jnp.sqrt(jnp.abs(variances)), symmetric(C)
         skew = jnp.abs(C - even) > _ASYMMETRY / 2 * scale * tr(scale)
         if not definite:
             empty = (C == 0).all(-2, keepdims=True)
             even += identity * jnp.where(empty, 1, eps(C) ** 0.5 * variances)
-        if n <= _SMALL:
+        if small:
             pivots = whiten(even)[1]
         else:
             pivots = diagonal(
@@ -58,7 +57,7 @@ def covariance(
         return [anywhere(~jnp.isfinite(C)), skew, anywhere(~(pivots > 0))]
 
     matrices = lax.stop_gradient(array).reshape(-1, n, n)
-    found = map_chunks(faults, matrices, _CACHED // n**2 + 1 if on_cpu() else len(matrices))
+    found = map_chunks(faults, matrices, tuning.rows_per_chunk(4 * n**2, array))
     negative = Cause.NOT_DEFINITE if definite else Cause.NOT_SEMIDEFINITE
     causes = zip((Cause.NOT_FINITE, Cause.NOT_SYMMETRIC, negative), found, strict=True)
     status = first_failure(*(failure(cause, bad.reshape(stack), name) for cause, bad in causes))

@@ -15,15 +15,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxkf.core.platform import on_cpu
+from jaxkf.core import tuning
 from jaxkf.core.product import Matrix, product, tr
 from jaxkf.core.transforms import with_derivative
 
 T = TypeVar("T")
-
-_UNROLLED_FACTOR = 8
-_UNROLLED_GRAM_SCHMIDT = 4
-_LAPACK_FACTOR = 16
 
 
 def mm(*factors: Matrix) -> Matrix:
@@ -107,7 +103,7 @@ def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
     only if they are all positive; W is finite either way.
     """
     m = C.shape[-2]
-    if m > _LAPACK_FACTOR and on_cpu():
+    if tuning.should_call_lapack(m):
         return _whiten_by_lapack(C)
     order = np.arange(m)[:, None, None]
 
@@ -116,7 +112,7 @@ def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
         factor = jnp.where(order > i, column(rows, i), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
         return rows - factor * row(rows, i)
 
-    rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1, _UNROLLED_FACTOR)
+    rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1, tuning.UNROLLED_PIVOTS)
     pivots = diagonal(rows[..., :m, :])
     return rows[..., m:, :] * _inverse_root(pivots, pivots > 0, 0), pivots
 
@@ -192,14 +188,13 @@ def triangularize(
     shape = (*rows.shape[:-2], count, rows.shape[-1])
     identity = jnp.broadcast_to(eye(total, rows)[:, :count], shape)
     start = Triangular(jnp.zeros_like(identity), rows, identity)
-    few = _UNROLLED_GRAM_SCHMIDT * unroll if on_cpu() else _UNROLLED_FACTOR
-    return _sweep(eliminate, start, count, few)
+    return _sweep(eliminate, start, count, tuning.unrolled_gram_schmidt(unroll))
 
 
 def compress(rows: Matrix) -> Matrix:
     """L, square and lower triangular, with L L' = rows rows'. It has no derivative."""
     rows, n = lax.stop_gradient(rows), rows.shape[-3]
-    if n <= _LAPACK_FACTOR or rows.ndim > 3 or rows.shape[-1] > 1 or not on_cpu():
+    if rows.ndim > 3 or rows.shape[-1] > 1 or not tuning.should_call_lapack(n):
         return triangularize(rows, n).L
     L = jnp.linalg.qr(rows[..., 0].T, "r").T
     return (L * jnp.where(L.diagonal() < 0, -1, 1))[..., None]

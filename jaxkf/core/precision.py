@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxkf.core.platform import with_automatic_sharding
+from jaxkf.core import tuning
 from jaxkf.core.programs import UNTRANSFORMED, get_program, transformations_of
+from jaxkf.core.sharding import with_automatic_sharding
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -86,8 +87,7 @@ def _sets_dtype(leaf: Any) -> bool:
 @contextlib.contextmanager
 def _allow(dtype: np.dtype) -> Iterator[None]:
     wide = dtype == np.float64
-    needs_cpu = wide and jax.default_backend() == "tpu"
-    with jax.enable_x64(wide), jax.default_device("cpu") if needs_cpu else contextlib.nullcontext():
+    with jax.enable_x64(wide), tuning.float64_device() if wide else contextlib.nullcontext():
         yield
 
 

@@ -19,13 +19,12 @@ from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
+from jaxkf.core import tuning
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The total weight of the programs that are kept. The unit is one equation of a jaxpr, which on
-# a CPU takes up to 0.17 memory maps and 7 kB. A fit with its forecast weighs 5,000 to 8,000.
-BUDGET = 240_000
-# What a program weighs before its first equation, since even an empty one takes memory.
+# A program weighs as much as it has equations. This is what it weighs before the first.
 _BASE_WEIGHT = 100
 # Each order of derivative makes a program about this many times larger.
 _DERIVATIVE_GROWTH = 2
@@ -87,7 +86,7 @@ def _add(key: Hashable, program: Program) -> Program:
     with _lock:
         # If another thread has just added the same program, both use that one.
         program = _programs.setdefault(key, program)
-        excess = sum(kept.weight for kept in _programs.values()) - BUDGET
+        excess = sum(kept.weight for kept in _programs.values()) - tuning.PROGRAM_BUDGET
         for old_key, old in sorted(_programs.items(), key=lambda item: item[1].last_used):
             if excess > 0 and old is not program:
                 excess -= _programs.pop(old_key).weight

@@ -1,29 +1,33 @@
 """Progress of long work that is driven from Python."""
 
+import contextlib
 import sys
-import time
+from collections.abc import Callable, Iterator
 
-# Seconds of work, compilation apart, before progress is shown.
+# Seconds of work before progress is shown.
 _QUIET = 3.0
 # Seconds between updates, in a log and on a terminal.
 _PAUSES = (10, 0.5)
 
 
-class Progress:
-    """One line on standard error, which appears only when the work has gone on for a while."""
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A function that shows a line on standard error, once the work has gone on for a while.
 
-    def __init__(self) -> None:
-        self.began: float | None = None
-        self.shown = 0.0
+    The clock starts at the first report, so that compilation does not count.
+    """
+    from tqdm import tqdm
 
-    def show(self, text: str) -> None:
-        now = time.monotonic()
-        self.began = now if self.began is None else self.began
-        pause = _PAUSES[sys.stderr.isatty()]
-        if now - self.began >= _QUIET and (not self.shown or now - self.shown > pause):
-            print(f"\rjaxkf: {text:<60}", end="", file=sys.stderr, flush=True)
-            self.shown = now
+    line = None
 
-    def close(self) -> None:
-        if self.shown:
-            print(file=sys.stderr)
+    def show(text: str) -> None:
+        nonlocal line
+        if line is None:
+            pause = _PAUSES[sys.stderr.isatty()]
+            options = {"delay": _QUIET, "mininterval": pause, "miniters": 0}
+            line = stack.enter_context(tqdm(desc=text, bar_format="jaxkf: {desc}", **options))
+        line.set_description_str(text, refresh=False)
+        line.update()
+
+    with contextlib.ExitStack() as stack:
+        yield show

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxkf.core.platform import on_cpu, to_host
+from jaxkf.core import tuning
 from jaxkf.core.precision import Exact, transformed
 from jaxkf.core.printing import concrete
+from jaxkf.core.sharding import to_host
 from jaxkf.core.transforms import only_if, with_derivative
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class IdentificationWarning(UserWarning):
     """The data cannot determine a parameter, so its estimate is arbitrary."""
 
 
-# Saved files hold these numbers, and positions in _NAMES: add to the ends only.
+# Programs may keep these numbers, so a new cause goes at the end.
 class Cause(enum.IntEnum):
     """Why a computation failed."""
 
@@ -129,16 +130,8 @@ _MESSAGES = {
     ),
 }
 
-_NAMES = (
-    *("", "A", "W", "Q", "H", "U", "R", "x0", "P0", "state_offset", "measurement_offset", "z"),
-    *("start", "F", "L", "q", "dt", "X", "x", "weights", "means", "covs", "sample_weights"),
-    *("frames.A", "frames.b", "the query", "phase", "loadings", "noise", "maps", "features"),
-    *("matrix", "offset", "quat", "via.phase", "via.value", "via.cov", "path.mean", "path.cov"),
-    *("control_cost", "duration", "velocity"),
-)
-# On a CPU, fresh memory for a copy of this many numbers can cost more than computing them did.
-_LARGE = 2**18
-_STEPWISE = _NAMES.index("X")
+# The longest name of an array that a status can hold, in bytes.
+_NAME_BYTES = 20
 
 
 class Status(eqx.Module, Exact):
@@ -146,10 +139,17 @@ class Status(eqx.Module, Exact):
 
     `ok` and `cause` are arrays, so they work inside `jit` and have the batch's shape after
     `vmap`. `message` is for a concrete result.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=1, P0=1)
+    >>> status = kf.kalman_filter(model, [1.0, float("inf")], throw=False).status
+    >>> bool(status.ok), kf.Cause(status.cause).name, status.message
+    (False, 'INFINITE', 'z holds infinity at step 1. Mark a missing measurement with NaN.')
     """
 
-    # Cause, array and position share one leaf, as each leaf adds to the cost of a call.
-    code: Int[Array, "*batch 3"]
+    # The cause, the index, whether that counts steps, and the bytes of the array's name. The name
+    # is data so that every status has one structure, and one leaf makes a call cheaper than four.
+    code: Int[Array, "*batch 8"]
 
     @property
     def cause(self) -> Int[Array, "*batch"]:
@@ -159,7 +159,7 @@ class Status(eqx.Module, Exact):
     @property
     def index(self) -> Int[Array, "*batch"]:
         """The step, row or component at fault, or -1 if there is none."""
-        return self.code[..., 2]
+        return self.code[..., 1]
 
     @property
     def ok(self) -> Bool[Array, "*batch"]:
@@ -171,13 +171,16 @@ class Status(eqx.Module, Exact):
         """The cause and the remedy in words; of a batch, those of its first failure."""
         return self._described()
 
+    def at(self, index: Any) -> "Status":
+        """The same failure at another step or row."""
+        return Status(jnp.where((np.arange(8) == 1) & ~self.ok, jnp.int32(index), self.code))
+
     def _described(self, array: str | None = None) -> str:
-        codes = to_host(self.code).reshape(-1, 3)
+        codes = to_host(self.code).reshape(-1, 8)
         member = int(np.argmax(codes[:, 0] != 0))
-        cause, name, index = codes[member].tolist()
-        unit = "step" if name < _STEPWISE else "row"
-        at = f" at {unit} {index}" if index >= 0 else ""
-        text = _MESSAGES[Cause(cause)].format(name=array or _NAMES[name], at=at)
+        cause, index, name, counts_steps = decode(codes[member])
+        at = f" at {'step' if counts_steps else 'row'} {index}" if index >= 0 else ""
+        text = _MESSAGES[cause].format(name=array or name, at=at)
         return f"Member {member}: {text}" if cause and self.code.ndim > 1 else text
 
     def __repr__(self) -> str:
@@ -186,12 +189,32 @@ class Status(eqx.Module, Exact):
         return "Status(ok)" if np.all(self.ok) else f"Status({self.message!r})"
 
 
+def encode(cause: Cause, index: int, name: str, counts_steps: bool) -> Int[np.ndarray, " 8"]:
+    """The `code` of one status."""
+    assert len(name.encode()) <= _NAME_BYTES
+    letters = np.frombuffer(name.encode().ljust(_NAME_BYTES, b"\0"), "<i4")
+    return np.array([cause, index, counts_steps, *letters], np.int32)
+
+
+def decode(code: Int[np.ndarray, " 8"]) -> tuple[Cause, int, str, bool]:
+    """The arguments that `encode` was given."""
+    name = code[3:].astype("<i4").tobytes().rstrip(b"\0").decode()
+    return Cause(code[0]), int(code[1]), name, bool(code[2])
+
+
 def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
-    """A failure at `index`, or success where that is infinite."""
-    code = jnp.array([cause, _NAMES.index(name), 0], jnp.int32)
-    found = jnp.isfinite(index)
-    position = jnp.where(found, index, 0).astype(jnp.int32)
-    return Status(jnp.where(found, jnp.where(np.arange(3) == 2, position, code), 0))
+    """A failure at `index`, or success where that is infinite.
+
+    The index counts the rows of the array that is named, or else the steps of a filter.
+    """
+    failed, code = jnp.isfinite(index), encode(cause, 0, name, not name)
+    position = jnp.where(failed, index, 0).astype(jnp.int32)
+    return Status(jnp.where(failed, jnp.where(np.arange(8) == 1, position, code), 0))
+
+
+def in_steps(status: Status) -> Status:
+    """The status of an array whose rows are time steps, so that its message calls them that."""
+    return Status(jnp.where(np.arange(8) == 2, ~status.ok, status.code))
 
 
 def failure(cause: Cause, bad: Bool[Array, "*rows"], name: str = "") -> Status:
@@ -204,7 +227,7 @@ def failure(cause: Cause, bad: Bool[Array, "*rows"], name: str = "") -> Status:
 
 def first_failure(*statuses: Status) -> Status:
     """The first of the statuses that is a failure, or success."""
-    code = jnp.zeros(3, jnp.int32)
+    code = jnp.zeros(8, jnp.int32)
     for status in reversed(statuses):
         code = jnp.where(status.ok, code, status.code)
     return Status(code)
@@ -219,7 +242,7 @@ def first_in_batch(status: Status) -> Status:
     """The status of the first member that failed, or success."""
     # A sum and not an index, which would gather a sharded batch.
     first = jnp.arange(status.ok.size) == jnp.argmin(status.ok)
-    return Status((status.code.reshape(-1, 3) * first[:, None]).sum(0, dtype=jnp.int32))
+    return Status((status.code.reshape(-1, 8) * first[:, None]).sum(0, dtype=jnp.int32))
 
 
 def nan_unless(ok: Bool[Array, "..."], tree: T) -> T:
@@ -229,7 +252,7 @@ def nan_unless(ok: Bool[Array, "..."], tree: T) -> T:
         if not eqx.is_inexact_array(leaf):
             return leaf
         blanked = jnp.where(ok, leaf, jnp.nan)
-        if leaf.size < _LARGE or jnp.ndim(ok) or not on_cpu():
+        if jnp.ndim(ok) or not tuning.should_blank_in_place(leaf.size):
             return blanked
         return with_derivative(only_if(~ok, lambda a: a * jnp.nan, leaf), blanked)
 

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
 
-from jaxkf.core.platform import groups_of
+from jaxkf.core.sharding import shard_count
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
     N = len(jax.tree.leaves(rows)[0])
     if length >= N:
         return function(rows)
-    if (groups := groups_of(N)) > 1:
+    if (groups := shard_count(N)) > 1:
         found = jax.vmap(lambda rows: _map_chunks(function, rows, length))(in_groups(rows, groups))
         return jax.tree.map(lambda a: lax.collapse(a, 0, 2), found)
     return _map_chunks(function, rows, length)

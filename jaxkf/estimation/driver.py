@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from jaxkf.core.platform import is_spread, on_cpu, tuned_for
+from jaxkf.core import tuning
 from jaxkf.core.precision import transformed
-from jaxkf.core.progress import Progress
+from jaxkf.core.progress import progress
+from jaxkf.core.sharding import is_sharded
 from jaxkf.estimation.search import Search
 from jaxkf.estimation.task import Settings, Task, advance
 
@@ -27,26 +28,26 @@ def _for(settings: Settings, turns: float) -> Settings:
 def run(task: Task, state: Search, settings: Settings, width: int) -> Search:
     """Go on to the end, or for one turn if `settings.turns` is 1, on `width` series at a time."""
     # Processes that share the work must all take the same steps, whatever their clocks say.
-    if transformed() or is_spread(task.data.z):
+    if transformed() or is_sharded(task.data.z):
         return advance(task, state, settings)
     if task.data.mode == "each":
         return _run_each(task, state, settings, width)
-    progress, turns = Progress(), min(settings.turns, max(_FIRST_STRETCH // task.data.z.size, 1))
-    while not np.all(state.done):
-        began = time.monotonic()
-        state = jax.block_until_ready(advance(task, state, _for(settings, turns)))
-        if settings.turns == 1:
-            break
-        turns *= 2 if time.monotonic() - began < 0.25 else 1
-        value, iterations = -np.asarray(state.best.f).min(), np.asarray(state.iterations).max()
-        progress.show(f"iteration {iterations}, log-likelihood {value:.4f}")
-    progress.close()
+    turns = min(settings.turns, max(_FIRST_STRETCH // task.data.z.size, 1))
+    with progress() as show:
+        while not np.all(state.done):
+            began = time.monotonic()
+            state = jax.block_until_ready(advance(task, state, _for(settings, turns)))
+            if settings.turns == 1:
+                break
+            turns *= 2 if time.monotonic() - began < 0.25 else 1
+            value, iterations = -np.asarray(state.best.f).min(), np.asarray(state.iterations).max()
+            show(f"iteration {iterations}, log-likelihood {value:.4f}")
     return state
 
 
 def side_by_side(states: int, count: int) -> int:
     """How many series to search at once: on a CPU, as many as keep a step in cache."""
-    return min(count, max(128 // states, 16)) if on_cpu() else count
+    return int(min(count, tuning.searches_per_group(states)))
 
 
 def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Search:
@@ -55,7 +56,7 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
     lead, searches = np.shape(state.done), np.size(state.done)
     leaves = [np.array(leaf).reshape(searches, *leaf.shape[len(lead) :]) for leaf in leaves]
     starts = searches // lead[0]
-    x64, platform = jax.enable_x64.value, "cpu" if on_cpu() else "gpu"
+    x64, platform = jax.enable_x64.value, tuning.platform()
     waiting, taken = ~np.ravel(state.done), np.zeros(searches, int)
 
     def stretch(chosen: np.ndarray) -> None:
@@ -64,7 +65,7 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
             min(settings.turns, _TURNS + taken[chosen].min() // 4),
         )
         # The caller's `with` blocks do not reach other threads.
-        with jax.enable_x64(x64), tuned_for(platform):
+        with jax.enable_x64(x64), tuning.tuned_for(platform):
             part = dataclasses.replace(
                 task, data=jax.tree.map(lambda a: a[rows // starts], task.data)
             )
@@ -76,8 +77,8 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
         waiting[chosen] = ~moved.done[: len(chosen)] & (settings.turns > 1)
 
     # One program of small steps keeps only one core busy.
-    progress, cores = Progress(), os.cpu_count() or 1
-    with ThreadPoolExecutor(cores) as pool:
+    cores = os.cpu_count() or 1
+    with ThreadPoolExecutor(cores) as pool, progress() as show:
         while len(chosen := np.flatnonzero(waiting)):
             # A narrower batch needs compiling, which is worth it only for a long search.
             if len(chosen) <= width // 8 and taken[chosen].min() >= _STRAGGLING:
@@ -86,6 +87,5 @@ def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Sear
             chosen = chosen[: width * (cores if taken.any() else 1)]
             list(pool.map(stretch, np.array_split(chosen, -(-len(chosen) // width))))
             left = waiting.reshape(-1, starts).any(1)
-            progress.show(f"{(~left).sum()} of {lead[0]} series finished")
-    progress.close()
+            show(f"{(~left).sum()} of {lead[0]} series finished")
     return jax.tree.unflatten(structure, [a.reshape(*lead, *a.shape[1:]) for a in leaves])

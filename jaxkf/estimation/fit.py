@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxkf.core import limits
 from jaxkf.core.limits import check_count
-from jaxkf.core.platform import is_spread, to_host
 from jaxkf.core.precision import as_key, transformed
+from jaxkf.core.sharding import is_sharded, to_host
 from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
 from jaxkf.data.arrays import non_negative
 from jaxkf.data.labels import Labels
@@ -180,7 +180,7 @@ def _estimate(
     state, model = begin(task, key, starts=starts, by_optimizer=optimizer is not None)
     check_index(task, model, labels)
     searched, data = task, task.data
-    if not transformed() and not is_spread(data.z):
+    if not transformed() and not is_sharded(data.z):
         simpler, z = task.spec.simplified(np.asarray(data.z))
         if simpler is not task.spec:
             arrays = z, largest(np.asarray(data.z))

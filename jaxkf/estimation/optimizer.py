@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxkf.core.precision import Exact, cast, compiled, transformed, working_precision
-from jaxkf.core.progress import Progress
+from jaxkf.core.progress import progress
 from jaxkf.core.snapshot import Snapshot
 from jaxkf.core.transforms import select
 from jaxkf.data.arrays import non_negative
@@ -78,19 +78,19 @@ def train(
     if batch_size is not None and batch_size > count:
         raise ValueError(f"batch_size must be at most the {count} series of z; got {batch_size}.")
     optimizer = _Optimizer.of(optimizer, task)
-    training, progress = _begin(task, optimizer=optimizer), Progress()
-    for end in chain(() if transformed() else range(_STRETCH, steps, _STRETCH), [steps]):
-        training = _train(
-            task,
-            training,
-            key,
-            non_negative(end, "max_iter"),
-            optimizer=optimizer,
-            batch_size=batch_size,
-        )
-        if not transformed():
-            progress.show(f"step {training.steps} of {steps}")
-    progress.close()
+    training = _begin(task, optimizer=optimizer)
+    with progress() as show:
+        for end in chain(() if transformed() else range(_STRETCH, steps, _STRETCH), [steps]):
+            training = _train(
+                task,
+                training,
+                key,
+                non_negative(end, "max_iter"),
+                optimizer=optimizer,
+                batch_size=batch_size,
+            )
+            if not transformed():
+                show(f"step {training.steps} of {steps}")
     return _stand(training, state)
 
 

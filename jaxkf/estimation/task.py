@@ -11,7 +11,15 @@ from jaxtyping import Array
 
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.precision import cast, compiled
-from jaxkf.core.status import Cause, Status, failure, first_failure, first_in_batch, nan_unless
+from jaxkf.core.status import (
+    Cause,
+    Status,
+    failure,
+    first_failure,
+    first_in_batch,
+    in_steps,
+    nan_unless,
+)
 from jaxkf.core.transforms import refuse_derivative
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation import search
@@ -146,7 +154,7 @@ def begin(
         # A network that an optimizer trains may well have more weights than there are data.
         needed = 1 if by_optimizer else len(x)
         status = first_failure(
-            failure(Cause.INFINITE, jnp.isinf(z).any((0, 2)), "z"),
+            in_steps(failure(Cause.INFINITE, jnp.isinf(z).any((0, 2)), "z")),
             failure(Cause.NO_DATA, task.observations(values) < needed),
             task.spec.check(z),
         )

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkf.core.platform import on_cpu
-from jaxkf.core.shortcut import shortcut
+from jaxkf.core import tuning
+from jaxkf.core.fast_primal import fast_primal
 from jaxkf.core.transforms import map_chunks
 from jaxkf.kalman.forward import covariance_inputs
 from jaxkf.kalman.problem import Steps
@@ -27,9 +27,9 @@ _SHARING = 128
 
 
 def over_series(function: Callable[..., T]) -> Callable[..., T]:
-    """A `shortcut` for `function(steps, start, method=)`, with the fast paths for batches."""
+    """A `fast_primal` for `function(steps, start, method=)`, with the fast paths for batches."""
 
-    @shortcut
+    @fast_primal
     @functools.wraps(function)
     def call(steps: Steps, start: Moments, *, method: str, fast: bool, **options: Any) -> T:
         if method == "guarded" and lanes_of(steps, start) >= _MANY:
@@ -56,7 +56,7 @@ def _in_cache(run: Any, steps: Steps, start: Moments, least: int = 16) -> Any:
     """On a CPU, take as many series at a time as keep a step in cache."""
     lanes, (m, n, _) = lanes_of(steps, start), steps.H.shape[-3:]
     width = max(_CACHED // (n + m), least)
-    if not on_cpu() or lanes < 2 * width:
+    if not tuning.loops_are_cheap() or lanes < 2 * width:
         return run(steps, start)
     given = steps, start
     rows = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0) if a.shape[-1] > 1 else None, given)

@@ -9,11 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxkf.core import checks
+from jaxkf.core import checks, tuning
 from jaxkf.core.linalg import Matrix, diagonal, eye, mm, symmetric, tr
-from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
+from jaxkf.core.status import (
+    Cause,
+    Status,
+    failure,
+    first_failure,
+    in_steps,
+    nan_unless,
+    raise_failure,
+)
 from jaxkf.core.transforms import any_member, map_chunks, select
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.kalman.model import Diagonal, full_shape
@@ -22,7 +29,7 @@ from jaxkf.kalman.system import checked, checked_covariance
 # With |F h| at most 1/4, this many terms of both series reach the rounding of float64.
 _SHORT, _TERMS = 0.25, 14
 _DOUBLINGS = 48
-_ROUND, _CACHED = 6, 2**12
+_ROUND = 6
 
 _Doubled = tuple[Matrix, Matrix, Matrix]
 
@@ -69,11 +76,11 @@ def _discretize(F: Array, L: Array | None, q: Any, dt: Array) -> tuple[tuple[Arr
         A, Q = _integrate(F, C, lengths)
         return [jnp.moveaxis(a, -1, 0) for a in (A, symmetric(Q))]
 
-    found = map_chunks(some, lengths, max(_CACHED // n**2, 16) if on_cpu() else dt.size)
+    found = map_chunks(some, lengths, tuning.rows_per_chunk(8 * n**2, F, least=16))
     A, Q = (a.reshape(*dt.shape, n, n) for a in found)
     overflow = failure(Cause.OVERFLOW, ~jnp.isfinite(A + Q).all((-2, -1)))
     negative = failure(Cause.NEGATIVE, dt < 0, "dt")
-    status = first_failure(F_status, L_status, q_status, dt_status, negative, overflow)
+    status = in_steps(first_failure(F_status, L_status, q_status, dt_status, negative, overflow))
     return nan_unless(status.ok, (A, Q)), status
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jaxkf.core import tuning
 from jaxkf.core.linalg import Matrix, diagonal, mm, square_root, tr
-from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
 from jaxkf.kalman import blocks
 from jaxkf.kalman.health import Health, rounding, worst
@@ -122,7 +122,7 @@ def repeated(steps: Steps) -> Bool[Array, " blocks"] | None:
     """Which blocks have the matrices and gaps of the one before; None if none is reused."""
     *matrices, observed = covariance_inputs(steps)
     # Skipping a block is a branch, for which an accelerator would wait on the host.
-    if not on_cpu() or any(leaf.ndim > 3 for leaf in jax.tree.leaves(matrices)):
+    if not tuning.loops_are_cheap() or any(leaf.ndim > 3 for leaf in jax.tree.leaves(matrices)):
         return None
     return (observed == jnp.roll(observed, 1, axis=0)).all((1, 2, 3, 4))
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.linalg import Matrix, diagonal, mm
 from jaxkf.core.precision import eps
-from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps
 from jaxkf.kalman.step import Covariance
 
 # The share of an innovation's standard deviation that rounding may reach.
@@ -68,5 +68,5 @@ def diagnose(
         failure(Cause.NOT_PARALLEL, anywhere(health.wrong > 0)),
         failure(Cause.OVERFLOW, anywhere(overflow)),
         failure(Cause.SINGULAR, anywhere(singular)),
-        failure(Cause.PRECISION, anywhere(coarse), "z"),
+        in_steps(failure(Cause.PRECISION, anywhere(coarse), "z")),
     )

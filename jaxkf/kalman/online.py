@@ -159,7 +159,7 @@ def _as_first(moments: Moments, carried: Carried) -> Moments:
 
 def _failed_here(carried: Carried, *statuses: Status) -> Status:
     here = first_failure(*statuses)
-    return first_failure(carried.status, Status(here.code.at[2].set(carried.step)))
+    return first_failure(carried.status, here.at(carried.step))
 
 
 @compiled

@@ -25,19 +25,19 @@ class OnlineState(States, Exact):
     """That of the measurements so far; NaN while diffuse states are too collinear to give it."""
     # Each leaf adds to the cost of a call from Python, so the rest is packed into two.
     _numbers: Float[Array, " packed"]
-    _codes: Int[Array, " 5"]
+    _codes: Int[Array, " codes"]
     _diffuse: tuple[bool, ...] = eqx.field(static=True)
     _at: str = eqx.field(static=True)
 
     @property
     def status(self) -> Status:
         """The first failure so far, if there was one."""
-        return Status(self._codes[..., :3])
+        return Status(self._codes[..., :-2])
 
     @property
     def step(self) -> Int[Array, ""]:
         """The row of a series that this state belongs to; -1 at the start."""
-        return self._codes[..., 3]
+        return self._codes[..., -2]
 
 
 class Carried(NamedTuple):
@@ -104,7 +104,7 @@ def unpack(state: OnlineState, like: Array) -> Carried:
     if needs_roots(like):
         # A state from a float64 call has no root yet.
         root = lax.cond(
-            state._codes[4],
+            state._codes[-1],
             lambda P, S: S,
             lambda P, S: square_root(P),
             *lax.stop_gradient((P, parts[5])),

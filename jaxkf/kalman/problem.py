@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxkf.core import tuning
 from jaxkf.core.linalg import Matrix
-from jaxkf.core.platform import on_cpu
 from jaxkf.core.precision import eps
-from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps
 from jaxkf.data.arrays import as_array
 from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import check_even, check_order
@@ -88,7 +88,7 @@ def choose(method: Method, steps: int) -> str:
         raise ValueError(f'method must be "auto", "sequential" or "parallel"; got {method!r}.')
     if method != "auto":
         return method
-    return "guarded" if steps >= _LONG and not on_cpu() else "sequential"
+    return "guarded" if tuning.should_run_in_parallel(steps, 1) else "sequential"
 
 
 def series_shape(z: Array, m: int) -> tuple[int, int]:
@@ -107,7 +107,7 @@ def checked_measurements(z: Matrix) -> tuple[Matrix, Matrix, Status]:
     """The measurements with 0 for the missing ones, and 1 or 0 for observed or not."""
     observed = jnp.isfinite(z)
     status = failure(Cause.INFINITE, jnp.isinf(z).any((-3, -2, -1)), "z")
-    return jnp.where(observed, z, 0), observed.astype(z.dtype), status
+    return jnp.where(observed, z, 0), observed.astype(z.dtype), in_steps(status)
 
 
 def scales(

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkf.core import tuning
 from jaxkf.core.linalg import Matrix, mm, tr
-from jaxkf.core.platform import on_cpu
 from jaxkf.core.transforms import select
 
 Carry = TypeVar("Carry")
@@ -42,7 +42,7 @@ def scan(
         widen(carry, lanes_of(carry, arrays)),
         varying,
         reverse=reverse,
-        unroll=1 if on_cpu() else _UNROLLED_STEPS,
+        unroll=tuning.unrolled_steps(),
     )
 
 

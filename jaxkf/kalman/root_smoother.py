@@ -20,9 +20,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxkf.core.fast_primal import fast_primal
 from jaxkf.core.linalg import Matrix, eye, join, mm, squares, symmetric, tr, triangularize, whiten
 from jaxkf.core.precision import eps
-from jaxkf.core.shortcut import shortcut
 from jaxkf.kalman.forward import covariance_inputs
 from jaxkf.kalman.model import StateSpaceModel, prior_of
 from jaxkf.kalman.problem import Steps, prepare
@@ -99,7 +99,7 @@ def _block_diagonal(a: Matrix, b: Matrix) -> Matrix:
     return join([join([a, corner]), join([jnp.zeros((len(b), a.shape[1], 1), a.dtype), b])], -3)
 
 
-@shortcut
+@fast_primal
 def _smooth(
     steps: Steps, x: Matrix, terms: list[tuple[Matrix, Covariance]], scale: Matrix, *, fast: bool
 ) -> tuple[Matrix, Matrix, Matrix, Matrix]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkf.core.fast_primal import fast_primal
 from jaxkf.core.linalg import (
     Matrix,
     Triangular,
@@ -22,7 +23,6 @@ from jaxkf.core.linalg import (
     triangularize,
     whiten,
 )
-from jaxkf.core.shortcut import shortcut
 
 
 class Covariance(NamedTuple):
@@ -83,7 +83,7 @@ def measure_roots(S: Matrix, H: Matrix, R_root: Matrix, observed: Matrix) -> Tri
     return triangularize(join([measurement, join([S, no_noise])], axis=-3), m)
 
 
-@shortcut
+@fast_primal
 def _root_update(P: Covariance, H: Matrix, R: Covariance, observed: Matrix, fast: bool) -> Update:
     m = H.shape[-3]
     assert P.root is not None and R.root is not None

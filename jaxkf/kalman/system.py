@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxkf.core import checks
 from jaxkf.core.linalg import Matrix, eye, mm, square_root, tr
-from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps
 from jaxkf.kalman.model import (
     MEASUREMENT,
     TRANSITION,
@@ -40,7 +40,7 @@ def checked(value: Array, name: str) -> tuple[Matrix, Status]:
     """A matrix or vector of the model, as a matrix."""
     shape = full_shape(value, name)
     array, status = checks.finite(value.reshape(shape), name, rows=len(shape) > rank(name))
-    return array.reshape(*shape, *(1,) * (3 - rank(name))), status
+    return array.reshape(*shape, *(1,) * (3 - rank(name))), in_steps(status)
 
 
 def checked_covariance(value: Any, name: str, roots: bool) -> tuple[Covariance, Status]:
@@ -52,10 +52,10 @@ def checked_covariance(value: Any, name: str, roots: bool) -> tuple[Covariance, 
         negative = failure(Cause.NOT_SEMIDEFINITE, (variances < 0).any(-1), name)
         cov = eye(shape[-1], given) * jnp.where(variances < 0, 1, variances)[..., None, None]
         root = jnp.sqrt(lax.stop_gradient(cov)) if roots else None
-        return Covariance(cov, root), first_failure(status, negative)
+        return Covariance(cov, root), in_steps(first_failure(status, negative))
     cov, status = checks.covariance(value, name)
     cov = cov[..., None]
-    return Covariance(cov, square_root(lax.stop_gradient(cov)) if roots else None), status
+    return Covariance(cov, square_root(lax.stop_gradient(cov)) if roots else None), in_steps(status)
 
 
 def _affine(model: StateSpaceModel, names: tuple[str, ...], roots: bool) -> tuple[Affine, Status]:

@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxkf.core import limits
+from jaxkf.core.fast_primal import sequential_vmap
 from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import as_key, compiled, transformed
-from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import ConvergenceWarning, Status, raise_failure
 from jaxkf.core.transforms import refuse_derivative
 from jaxkf.data.arrays import non_negative
@@ -133,7 +133,7 @@ def _with_others(start: Mixture, data: Data, key: Array, *, count: int) -> tuple
     return jax.tree.map(stack, start, others), status
 
 
-@in_turns
+@sequential_vmap
 def _fit(start: Mixture, data: Data, reg: Any, tol: Any, *, max_iter: int, end: Any) -> Any:
     check_data(start, data, "em")
     setting = Setting.of(start, *tally(data), reg, tol)

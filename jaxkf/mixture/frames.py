@@ -9,11 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks, quaternions
+from jaxkf.core.fast_primal import fast_primal
 from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangularize
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.printing import Record
 from jaxkf.core.quaternions import Order
-from jaxkf.core.shortcut import shortcut
 from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, raise_failure
 from jaxkf.data.arrays import as_array, own_array
 from jaxkf.data.labels import entry_names, refuse_other_order
@@ -170,7 +170,7 @@ def product(
     return stack(mean[:, :, 0]), stack(cov)
 
 
-@shortcut
+@fast_primal
 def product_in_lanes(
     A: Matrix, inverse: Matrix, b: Matrix, means: Matrix, W: Matrix, *, fast: bool
 ) -> tuple[Matrix, Matrix]:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkf.core import checks
+from jaxkf.core import checks, tuning
+from jaxkf.core.fast_primal import sequential_vmap
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
-from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.mixture.base import Mixture, over_stack
@@ -18,7 +18,6 @@ from jaxkf.mixture.frames import Frames, checked, product
 from jaxkf.mixture.full import Factored, FullMixture, as_diagonal
 from jaxkf.mixture.mode import highest_peak
 from jaxkf.mixture.regression import as_columns, components, regress, single_gaussian
-from jaxkf.mixture.samples import members_in_cache
 from jaxkf.mixture.shapes import check_single
 
 _regress = compiled(regress)
@@ -161,14 +160,14 @@ def _adapt(model: Framed, frames: Frames) -> tuple[GMM, Status]:
         )
     model, status = model._checked()
     means, covs = model._in_full()
-    together = members_in_cache(covs.size, covs)
-    (means, covs), frames_status = _place(frames, means, Factored.of(covs).W, together=together)
+    members = tuning.rows_per_chunk(covs.size, covs)
+    (means, covs), frames_status = _place(frames, means, Factored.of(covs).W, batch_size=members)
     gmm = GMM(jnp.broadcast_to(model.weights, means.shape[:-1]), means, covs)
     status = first_failure(status, frames_status)
     return nan_unless(status.ok, gmm), status
 
 
-@in_turns
+@sequential_vmap
 def _place(frames: Frames, means: Array, W: Array) -> tuple[tuple[Array, Array], Status]:
     found = checked(frames)
     return product(found, means, W), found.status

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkf.core import checks
+from jaxkf.core import checks, tuning
+from jaxkf.core.fast_primal import sequential_vmap
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.linalg import Matrix, mm, symmetric, tr, whiten
-from jaxkf.core.shortcut import in_turns
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.mixture.moments import log_weights, normalize
-from jaxkf.mixture.samples import map_rows, members_in_cache
+from jaxkf.mixture.samples import map_rows
 
 T = TypeVar("T")
 
@@ -82,10 +82,12 @@ def regress(
 ) -> tuple[T, Status]:
     """A summary of the conditional mixture at each query. It puts the queries first."""
     width = math.prod(t.shape[:-1] + mixture.means.shape[-2:]) + mixture.covs.size
-    return _regress(mixture, t, inputs=inputs, summary=summary, together=members_in_cache(width, t))
+    return _regress(
+        mixture, t, inputs=inputs, summary=summary, batch_size=tuning.rows_per_chunk(width, t)
+    )
 
 
-@in_turns
+@sequential_vmap
 def _regress(mixture: Any, t: Array, *, inputs: tuple[int, ...], summary: Any) -> Any:
     stack, queries = mixture.weights.shape[:-1], t.shape[:-1]
     if t.shape[-1:] != (len(inputs),) or stack not in ((), queries):

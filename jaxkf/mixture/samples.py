@@ -9,15 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxkf.core.platform import groups_of, on_cpu
+from jaxkf.core import tuning
+from jaxkf.core.sharding import shard_count
 from jaxkf.core.transforms import in_groups, map_chunks, with_derivative
 from jaxkf.data.arrays import as_array
 from jaxkf.data.series import rows_like
 
 T = TypeVar("T")
-
-_CPU_CHUNK_BYTES = 2**18
-_ACCELERATOR_CHUNK_BYTES = 2**29
 
 
 class Data(NamedTuple):
@@ -77,15 +75,8 @@ def columns(X: Array, features: Array | None) -> Float[Array, "N P D"]:
 
 def chunk_length(rows: int, width: int, like: Array) -> int:
     """How many rows to take at once, if each needs `width` numbers of working space."""
-    budget = _CPU_CHUNK_BYTES if on_cpu() else _ACCELERATOR_CHUNK_BYTES
-    most = max(budget // (width * like.dtype.itemsize), 256)
-    chunks = -(-rows // most)
+    chunks = -(-rows // tuning.rows_per_chunk(width, like, least=256))
     return rows if chunks <= 1 else -(-rows // (16 * chunks)) * 16
-
-
-def members_in_cache(width: int, like: Array) -> int:
-    """How many members of a batch a CPU should take at once, if each needs `width` numbers."""
-    return max(_CPU_CHUNK_BYTES // (max(width, 1) * like.dtype.itemsize), 1)
 
 
 def add(a: T, b: T) -> T:
@@ -103,7 +94,7 @@ def fold(
 ) -> T:
     """Measure every chunk, and merge what is found. Zeros must stand for no samples."""
     N = len(samples.data.X)
-    if (groups := groups_of(N)) == 1:
+    if (groups := shard_count(N)) == 1:
         return _fold(measure, samples, width, merge, 0)
 
     def one(data: Data, first: Array) -> T:
@@ -162,7 +153,7 @@ def _fold(
 def row_of(rows: T, i: Any) -> T:
     """Row i of each array, with its first axis kept, read without moving the others."""
     N = len(jax.tree.leaves(rows)[0])
-    groups = groups_of(N)
+    groups = shard_count(N)
 
     def read(a: Array) -> Array:
         return a[:, i % (N // groups)][i // (N // groups)][None]

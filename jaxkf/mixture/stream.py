@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkf.core import tuning
 from jaxkf.core.precision import transformed
 from jaxkf.data.labels import Labels, match_columns
 from jaxkf.mixture.samples import Data
 
-_BLOCK_BYTES = 2**23
 _SUBSET_BYTES = 2**26
 
 
@@ -45,7 +45,7 @@ class Stream:
     def _regrouped(self) -> Iterator[Data]:
         parts, held = [], 0
         for chunk in self._chunks():
-            length = _rows_in(_BLOCK_BYTES, chunk)
+            length = _rows_in(tuning.STREAM_BLOCK_BYTES, chunk)
             while len(chunk.X):
                 # A copy, as the reader may fill the same buffer again.
                 parts.append(jax.tree.map(np.array, _take(chunk, slice(length - held))))

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxkf.core.precision import compiled
-from jaxkf.core.progress import Progress
-from jaxkf.core.status import Status
+from jaxkf.core.progress import progress
 from jaxkf.core.transforms import select
 from jaxkf.mixture import loop
 from jaxkf.mixture.base import Mixture
@@ -25,29 +24,31 @@ def run(
     starts: Any, stream: Stream, reg: Any, tol: Any, *, max_iter: int, many: bool, end: Any
 ) -> Any:
     """Fit one start, or with `many` a stack of them, which then share each pass."""
-    progress, total, status, rows, block = Progress(), None, None, 0, None
-    for block in stream:
-        total, status = _tally_block(starts, total, block, many=many)
-        if not status.ok:
-            # The message counts rows from the start of the stream.
-            status = Status(status.code + np.array([0, 0, rows * (status.index >= 0)], np.int32))
-            break
-        rows += len(block.X)
-        progress.show(f"checking row {rows:,}")
-    progress.close()
-    state, setting = _begin(starts, total, status, block, reg, tol, max_iter=max_iter, many=many)
-    progress, going, passes = Progress(), np.any(state.status.ok), 0
-    while going:
-        found, rows, passes = None, 0, passes + 1
-        score = f", log-likelihood {np.max(state.history[..., passes - 2]):.6g}"
+    total, status, rows, block = None, None, 0, None
+    with progress() as show:
         for block in stream:
-            # Waiting keeps the blocks from piling up on the device.
-            found = jax.block_until_ready(_expect_block(state, setting, found, block, many=many))
+            total, status = _tally_block(starts, total, block, many=many)
+            if not status.ok:
+                # The message counts rows from the start of the stream.
+                status = jax.device_get(status.at(status.index + rows * (status.index >= 0)))
+                break
             rows += len(block.X)
-            share = min(rows / (stream.rows or rows), 1)
-            progress.show(f"pass {passes}, {share:.0%}" + score * (passes > 1))
-        state, going = _advance(state, setting, found, many=many)
-    progress.close()
+            show(f"checking row {rows:,}")
+    state, setting = _begin(starts, total, status, block, reg, tol, max_iter=max_iter, many=many)
+    going, passes = np.any(state.status.ok), 0
+    with progress() as show:
+        while going:
+            found, rows, passes = None, 0, passes + 1
+            score = f", log-likelihood {np.max(state.history[..., passes - 2]):.6g}"
+            for block in stream:
+                # Waiting keeps the blocks from piling up on the device.
+                found = jax.block_until_ready(
+                    _expect_block(state, setting, found, block, many=many)
+                )
+                rows += len(block.X)
+                share = min(rows / (stream.rows or rows), 1)
+                show(f"pass {passes}, {share:.0%}" + score * (passes > 1))
+            state, going = _advance(state, setting, found, many=many)
     return _end(state, setting, many=many, end=end)
 
 

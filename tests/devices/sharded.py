@@ -59,7 +59,7 @@ def largest_exchange(program):
 
 
 if __name__ == "__main__":
-    from jaxkf.core.platform import to_host
+    from jaxkf.core.sharding import to_host
 
     mesh = jax.make_mesh((4,), ("rows",), axis_types=(getattr(AxisType, axis_type),))
     by_rows, found = NamedSharding(mesh, PartitionSpec("rows")), {}

@@ -7,7 +7,8 @@ import pytest
 from dense import close, random_model
 
 import jaxkf as kf
-from jaxkf.kalman import gradient, problem
+from jaxkf.core import tuning
+from jaxkf.kalman import gradient
 
 
 def plain(model, z):
@@ -106,7 +107,7 @@ def test_gradient_of_nested_vmaps(models):
 
 def test_an_accelerators_choice_takes_every_model(monkeypatch):
     """It tries the parallel scan, and falls back where exact measurements defeat that."""
-    monkeypatch.setattr(problem, "_LONG", 1)
+    monkeypatch.setattr(tuning, "should_run_in_parallel", lambda steps, series: True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     jax.clear_caches()
     model, z = random_model(3, w=1, T=2, gaps=0)

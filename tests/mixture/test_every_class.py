@@ -160,7 +160,7 @@ def test_information_criteria(kind):
 
 
 def test_a_stream_gives_the_answer_in_memory(kind, monkeypatch):
-    monkeypatch.setattr("jaxkf.mixture.stream._BLOCK_BYTES", 8 * D * 128)
+    monkeypatch.setattr("jaxkf.core.tuning.STREAM_BLOCK_BYTES", 8 * D * 128)
     x, weights = clusters(), np.random.default_rng(0).uniform(size=N) * (np.arange(N) >= 130)
     X, extra = kind.arguments(x)
     arrays = {"X": X, "sample_weights": weights} | extra

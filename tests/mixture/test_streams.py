@@ -13,7 +13,7 @@ x = random_mixture(0, K=3, P=1, N=1000, spread=3)[1][:, 0]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("jaxkf.mixture.stream._BLOCK_BYTES", 8 * 3 * 300)
+    monkeypatch.setattr("jaxkf.core.tuning.STREAM_BLOCK_BYTES", 8 * 3 * 300)
 
 
 def test_a_memory_mapped_array_with_several_starts(tmp_path):

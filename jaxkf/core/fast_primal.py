@@ -4,7 +4,7 @@ A fast path may freeze a recursion, branch on its data, or take a square root of
 matrix. Differentiating it would be silently wrong, so it runs inside a primitive whose
 derivative is that of the plain computation. (`custom_jvp` would do, but JAX 0.10 forgets such a
 rule for second derivatives inside a `scan`.) The primitive also puts the batch of any `vmap` on
-the last axis, where `jaxkf.core.linalg` wants it. Its twin, `in_turns`, makes that batch a loop.
+the last axis, where `jaxkf.core.linalg` wants it. `sequential_vmap` makes that batch a loop.
 """
 
 import functools
@@ -17,14 +17,15 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxkf.core.platform import groups_of, on_cpu
+from jaxkf.core import tuning
 from jaxkf.core.programs import Program, get_program
+from jaxkf.core.sharding import shard_count
 from jaxkf.core.transforms import map_chunks
 
 T = TypeVar("T")
 
 
-def shortcut(function: Callable[..., T]) -> Callable[..., T]:
+def fast_primal(function: Callable[..., T]) -> Callable[..., T]:
     """Evaluate `function(*args, fast=True)`, and differentiate `function(*args, fast=False)`.
 
     The two must agree to rounding. Keywords are static options. Every array, in and out, is
@@ -38,8 +39,8 @@ def shortcut(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def in_turns(function: Callable[..., T]) -> Callable[..., T]:
-    """On a CPU, make `vmap` of this function a loop that takes `together` members at a time.
+def sequential_vmap(function: Callable[..., T]) -> Callable[..., T]:
+    """On a CPU, make `vmap` of this function a loop that takes `batch_size` members at a time.
 
     Their work then stays in cache, and a member taken alone does not wait for a slower one to
     converge. Other keywords are static options.
@@ -49,8 +50,8 @@ def in_turns(function: Callable[..., T]) -> Callable[..., T]:
         return function(*args, **options)
 
     @functools.wraps(function)
-    def call(*args: Any, together: int = 1, **options: Any) -> T:
-        return _bind(_in_turns, plain, args, options, together=together)
+    def call(*args: Any, batch_size: int = 1, **options: Any) -> T:
+        return _bind(_sequential_vmap, plain, args, options, batch_size=batch_size)
 
     return call
 
@@ -124,8 +125,8 @@ def _batch_in_lanes(arrays: Any, axes: Any, **params: Any) -> tuple[list[Any], l
     return [array for array, _ in results], [axis for _, axis in results]
 
 
-def _batch_in_turns(
-    arrays: Any, axes: Any, *, together: int, **params: Any
+def _batch_as_loop(
+    arrays: Any, axes: Any, *, batch_size: int, **params: Any
 ) -> tuple[Any, list[int]]:
     pairs = list(zip(arrays, axes, strict=True))
     stacks = [None if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
@@ -133,15 +134,17 @@ def _batch_in_turns(
 
     def member(rows: list[Any], alone: bool = False) -> list[Any]:
         leaves = [array if row is None else row for array, row in zip(arrays, rows, strict=True)]
-        return (_in_turns.bind if alone else _evaluate)(*leaves, together=together, **params)
+        return (_sequential_vmap.bind if alone else _evaluate)(
+            *leaves, batch_size=batch_size, **params
+        )
 
-    if not on_cpu() or size <= together:
+    if not tuning.loops_are_cheap() or size <= batch_size:
         results = jax.vmap(member)(stacks)
-    elif together == 1 and groups_of(size) == 1:
+    elif batch_size == 1 and shard_count(size) == 1:
         # Bound again, so that an enclosing `vmap` takes turns too.
         results = jax.lax.map(functools.partial(member, alone=True), stacks)
     else:
-        results = map_chunks(jax.vmap(member), stacks, together)
+        results = map_chunks(jax.vmap(member), stacks, batch_size)
     return results, [0] * len(results)
 
 
@@ -156,5 +159,5 @@ def _define(name: str, batch: Callable[..., Any]) -> Primitive:
     return primitive
 
 
-_in_lanes = _define("jaxkf_shortcut", _batch_in_lanes)
-_in_turns = _define("jaxkf_in_turns", _batch_in_turns)
+_in_lanes = _define("jaxkf_fast_primal", _batch_in_lanes)
+_sequential_vmap = _define("jaxkf_sequential_vmap", _batch_as_loop)

@@ -1,8 +1,7 @@
-"""Which kind of processor the programs are tuned for, and arrays that span many devices."""
+"""Arrays that span many devices."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -11,34 +10,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
-# JAX makes this part of the key of everything that it traces.
-_target = jax.make_user_context(None)
 
-
-@contextlib.contextmanager
-def tuned_for(platform: Literal["cpu", "gpu", "tpu"]) -> Iterator[None]:
-    """Choose methods, chunk sizes and unrolling for this platform instead of JAX's default one.
-
-    The answers stay the same. Use it around `jax.export` for another platform, or for work that
-    is placed on the CPU of a machine with an accelerator.
-    """
-    if platform not in ("cpu", "gpu", "tpu"):
-        raise ValueError(f'platform must be "cpu", "gpu" or "tpu"; got {platform!r}.')
-    with _target(platform):
-        yield
-
-
-def on_cpu() -> bool:
-    """Whether to tune for a CPU: cache-sized chunks, cheap branches and LAPACK."""
-    return (_target.value or jax.default_backend()) == "cpu"
-
-
-def is_spread(array: Any) -> bool:
+def is_sharded(array: Any) -> bool:
     """Whether a concrete array lives on several devices."""
     return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
 
 
-def groups_of(rows: int) -> int:
+def shard_count(rows: int) -> int:
     """Into how many equal runs of rows an array may be sharded. A loop must not cross them."""
     return int(np.gcd(rows, jax.device_count()))
 
