@@ -1,5 +1,9 @@
-"""The demo, and every Python example in the README, the manual and the notebooks, must run."""
+"""The demo, and every Python example in the README, the manual and the notebooks, must run.
 
+A `text` block that directly follows an example is what that prints. `...` stands for anything.
+"""
+
+import doctest
 import json
 import re
 import sys
@@ -21,18 +25,24 @@ DOCUMENTS = [
 
 
 def examples(path):
+    """Each example's code, and the output that is shown for it, if any."""
     text = path.read_text(encoding="utf-8")
     if path.suffix == ".md":
-        return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    return ["".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "code"]
+        return re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.DOTALL)
+    cells = json.loads(text)["cells"]
+    return [("".join(cell["source"]), "") for cell in cells if cell["cell_type"] == "code"]
 
 
 @pytest.mark.parametrize("path", list(filter(examples, DOCUMENTS)), ids=lambda path: path.name)
-def test_examples_run(path, tmp_path, monkeypatch):
+def test_examples_run(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
-    with jax.enable_x64(False):
-        exec(compile("\n".join(examples(path)), str(path), "exec"), {"__name__": "example"})
+    names, flags = {"__name__": "example"}, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    for code, shown in examples(path):
+        with jax.enable_x64(False):
+            exec(compile(code, str(path), "exec"), names)
+        printed = capsys.readouterr().out
+        assert not shown or doctest.OutputChecker().check_output(shown, printed, flags), printed
 
 
 def test_demo(tmp_path, monkeypatch, capsys):
