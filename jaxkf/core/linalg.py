@@ -97,10 +97,10 @@ def _inverse_root(value: Array, keep: Array, otherwise: float) -> Array:
 
 @jax.jit
 def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
-    """W, lower triangular with W C W' = I, and the pivots of C as a column.
+    """V, lower triangular with V C V' = I, and the pivots of C as a column.
 
     The pivots are conditional variances, and their product is det C. C is positive definite
-    only if they are all positive; W is finite either way.
+    only if they are all positive; V is finite either way.
     """
     m = C.shape[-2]
     if tuning.should_call_lapack(m):
@@ -124,15 +124,15 @@ def _whiten_by_lapack(C: Matrix) -> tuple[Matrix, Matrix]:
         definite = jnp.isfinite(tried.diagonal()).all()
         like = jnp.linalg.cholesky(jnp.where(definite, C, identity))
         L = with_derivative(jnp.where(definite, tried, identity), like)
-        W = jax.scipy.linalg.solve_triangular(L, identity, lower=True)
+        V = jax.scipy.linalg.solve_triangular(L, identity, lower=True)
         # NaN in C stays NaN, so that overflow is not taken for a singular matrix.
-        return W * definite, jnp.where(definite, L.diagonal() ** 2, 0 * C.diagonal())[:, None]
+        return V * definite, jnp.where(definite, L.diagonal() ** 2, 0 * C.diagonal())[:, None]
 
     # One matrix at a time stays in cache.
     stack = jnp.moveaxis(C, -1, -3)
     found = lax.map(factor, stack.reshape(-1, *stack.shape[-2:]))
-    W, pivots = (jnp.moveaxis(a.reshape(*stack.shape[:-1], -1), -3, -1) for a in found)
-    return W, pivots
+    V, pivots = (jnp.moveaxis(a.reshape(*stack.shape[:-1], -1), -3, -1) for a in found)
+    return V, pivots
 
 
 class Triangular(NamedTuple):

@@ -21,7 +21,7 @@ from jaxkf.estimation.optimizer import train
 from jaxkf.estimation.result import FitResult, Origin, check_index
 from jaxkf.estimation.spec import Spec, as_spec
 from jaxkf.estimation.task import Settings, Task, begin, finish
-from jaxkf.kalman.problem import Method
+from jaxkf.kalman.solvers.choose import Method
 
 
 def fit(

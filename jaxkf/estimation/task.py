@@ -29,7 +29,7 @@ from jaxkf.estimation.search import Search
 from jaxkf.estimation.spec import Future, Spec
 from jaxkf.kalman.likelihood import evaluate
 from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
-from jaxkf.kalman.problem import Method
+from jaxkf.kalman.solvers.choose import Method
 
 T = TypeVar("T")
 

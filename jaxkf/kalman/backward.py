@@ -1,57 +1,90 @@
 """The backward pass, which is both the smoother and the gradient (de Jong; Durbin and Koopman).
 
+    r ← F' r + H' C⁻¹ ν            N ← F' N F + H' C⁻¹ H            F = A (I − K H)
+
 r[t] and N[t] are the gradient and the negative Hessian, with respect to the predicted mean of
 step t + 1, of the log-likelihood of the later measurements. No covariance is inverted, so the
 pass is right at singular Q, R and P0.
 """
 
+import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
 
 from jaxkf.core.linalg import Matrix, mm, tr
-from jaxkf.kalman import blocks
-from jaxkf.kalman.forward import Factors, covariance_inputs, repeated
 from jaxkf.kalman.problem import Steps
-from jaxkf.kalman.recurrences import lanes_of, recur
-from jaxkf.kalman.start import Moments
-from jaxkf.kalman.step import Covariance
+from jaxkf.kalman.solvers.interface import Factors, History, Means, Query, Recursion
+from jaxkf.kalman.step import Cov, Gain, Moments
 
 
-def curvatures(
-    N: Covariance, H: Matrix, factors: Factors, method: str
-) -> tuple[Covariance, Matrix]:
-    """N ← F'N F + H'C⁻¹H over a block: N before the block, and at each of its steps."""
-    VH, parallel = mm(factors.V, H), method != "sequential"
-    first, each = recur(
-        factors.F, mm(tr(VH), VH), N.cov, parallel=parallel, reverse=True, both=True
-    )
-    return Covariance(first), each
+class Kept(NamedTuple):
+    """What the backward pass needs of the covariance half of the forward one."""
+
+    K: Matrix
+    V: Matrix
+    P: Any = None
+    """The filtered covariances, if the query needs the smoothed states."""
+    predicted: Any = None
+    """The predicted variances, if the query needs them."""
 
 
-def scores(r: Matrix, H: Matrix, factors: Factors, e: Matrix, method: str) -> tuple[Matrix, Matrix]:
-    """r ← F'r + H'C⁻¹ν over a block: r before the block, and at each of its steps."""
-    drive = mm(tr(H), mm(tr(factors.V), e))
-    return recur(factors.F, drive, r, parallel=method != "sequential", reverse=True)
+class Backward(NamedTuple):
+    """What the backward pass knows of some steps, before it has seen their measured values."""
+
+    steps: Steps
+    factors: Factors
+    AP: Any
+    """A P, the covariance of the next predicted state with the filtered one, if P was kept."""
 
 
-def backward(
-    covariance_half: Callable[[Covariance, Any], tuple[Covariance, Any]],
-    mean_half: Callable[[Matrix, Any, Any], tuple[Matrix, Any]],
-    steps: Steps,
-    start: Moments,
-    history: Any,
-    reused: Bool[Array, " blocks"],
-    T: int,
-) -> blocks.Sweep:
-    """Sweep back over the blocks of T steps, each given as (steps, history), and merge them."""
-    n, columns = start.x.shape[:2]
-    N = jnp.zeros((n, n, lanes_of(start.P, covariance_inputs(steps))), steps.y.dtype)
-    r = jnp.zeros((n, columns, lanes_of(start, steps)), steps.y.dtype)
-    # A block has the gains of the next one if the next one used them again.
-    repeats = None if repeated(steps) is None else jnp.roll(reused, -1)
-    return blocks.sweep(
-        covariance_half, mean_half, Covariance(N), r, (steps, history), repeats, True, T
-    )
+class TwoPassQuery(Query):
+    """A query that is answered from r and N, over some steps at a time.
+
+    Each array that its methods return has a row for each of those steps, or one for them all.
+    """
+
+    @abc.abstractmethod
+    def keep(self, predicted: Cov, gain: Gain) -> Kept:
+        """What the forward pass keeps."""
+
+    @abc.abstractmethod
+    def from_N(self, at: Backward, kept: Kept, N: Matrix) -> Any:
+        """The part of the answer that does not depend on the measured values."""
+
+    @abc.abstractmethod
+    def from_r(self, at: Backward, part: Any, r: Matrix, e: Matrix, smoothed: Any) -> Any:
+        """The answer, given the part from N, the whitened innovations and the smoothed means."""
+
+    def backward(
+        self,
+        solver: Recursion,
+        steps: Steps,
+        start: Moments,
+        history: History,
+        columns: Callable[[Matrix], Matrix] = lambda mean: mean,
+    ) -> tuple[Moments, Any]:
+        """r and N before the first step, and the answers of `from_r`.
+
+        `columns` may change the basis of the means' diffuse columns.
+        """
+
+        def covariances(N: Cov, block: tuple[Steps, Kept, Means]) -> tuple[Cov, Any]:
+            now, kept, _ = block
+            factors, VH = Factors.of(now, kept.K, kept.V), mm(kept.V, now.H)
+            first, each = solver.recur(factors.F, mm(tr(VH), VH), N.cov, reverse=True, both=True)
+            AP = None if kept.P is None else mm(now.A, kept.P)
+            return Cov(first), (factors, AP, self.from_N(Backward(now, factors, AP), kept, each))
+
+        def means(r: Matrix, block: tuple[Steps, Any, Means], table: Any) -> tuple[Matrix, Any]:
+            (now, _, forward), (factors, AP, part) = block, table
+            e = columns(forward.e)
+            first, each = solver.recur(
+                factors.F, mm(tr(now.H), mm(tr(factors.V), e)), r, reverse=True
+            )
+            smoothed = None if AP is None else columns(forward.filtered) + tr(mm(tr(each), AP))
+            return first, self.from_r(Backward(now, factors, AP), part, each, e, smoothed)
+
+        ends = Moments(jnp.zeros_like(start.x), Cov(jnp.zeros_like(start.P.cov)))
+        return solver.backward(covariances, means, ends, steps, history, self.keep)

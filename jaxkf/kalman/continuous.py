@@ -37,14 +37,17 @@ _Doubled = tuple[Matrix, Matrix, Matrix]
 def discretize(
     F: Any, L: Any, q: Any, dt: Any, *, throw: bool = True
 ) -> tuple[Float[Array, "*T n n"], Float[Array, "*T n n"]]:
-    """A and Q for steps of dx/dt = F x + L w, where w is white noise of spectral density q.
+    """Turn the continuous-time model dx/dt = F x + L w into the exact A and Q of its steps.
 
     Args:
         F: (n, n).
         L: (n, k), or None for the identity.
-        q: (k, k), a `Diagonal`, or a scalar where k = 1.
+        q: the spectral density of the white noise w: (k, k), a `Diagonal`, or a scalar where k = 1.
         dt: one step, or (T,) steps for time-varying A and Q. dt[t] leads up to z[t].
         throw: raise `NumericalError` on failure; otherwise the result is NaN.
+
+    Returns:
+        A and Q, each (n, n) or (T, n, n).
 
     >>> import jaxkf as kf
     >>> A, Q = kf.discretize([[0, 1], [0, 0]], [[0], [1]], 3.0, dt=2.0)
@@ -70,7 +73,7 @@ def _discretize(F: Array, L: Array | None, q: Any, dt: Array) -> tuple[tuple[Arr
     L, L_status = (eye(n, F), first_failure()) if L is None else checked(L, "L")
     (q, _), q_status = checked_covariance(q, "q", False)
     dt, dt_status = checks.finite(dt, "dt", rows=True)
-    C, lengths = mm(L, q, tr(L)), jnp.where(dt < 0, 0, dt).ravel()
+    C, lengths = mm(L, q.dense(), tr(L)), jnp.where(dt < 0, 0, dt).ravel()
 
     def some(lengths: Array) -> list[Array]:
         A, Q = _integrate(F, C, lengths)

@@ -27,24 +27,33 @@ from jaxtyping import Array, Bool
 from jaxkf.core.gaussian import LOG_2PI, Gaussian
 from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, squares, tr, triangularize
 from jaxkf.core.precision import eps
-from jaxkf.core.status import Cause, Status, failure
+from jaxkf.core.status import Cause, Status, failure, first_failure
 
 
-class Solution(NamedTuple):
-    """The posterior of δ."""
+class Posterior(NamedTuple):
+    """What the data say of δ."""
 
     mix: Matrix
     """A mean times this has the columns of a root of δ's covariance, then the best mean."""
     null: Matrix
     """Its rows are the directions of δ that the data have not seen, or zero."""
-    log_likelihood: Matrix
-    """The part of the log-likelihood that depends on the innovations."""
+    log_volume: Matrix
+    """½ ln det 2π Cov(δ), which integrating δ out adds to the log-likelihood."""
     unresolved: Matrix
     """Its rows are the sizes of the unresolved directions at one standard deviation, or zero."""
     null_terms: Matrix
     """For each row of `null`, the length of the terms that cancel in the innovations."""
     rounding: Matrix
     """The share of a length that rounding can have reached by this step."""
+
+
+class Scales(NamedTuple):
+    """The natural sizes against which a dependence on δ is judged to be zero."""
+
+    states: Matrix
+    """A standard deviation for each state. It is zero if no state is diffuse."""
+    diffuse: np.ndarray
+    """Which states are diffuse."""
 
 
 def _rounding(like: Array, steps: int | Array, d: int) -> Array:
@@ -65,39 +74,37 @@ def as_rows(e: Matrix) -> Matrix:
 
 
 def absorb(information: Matrix, more: Matrix, count: int | Array) -> tuple[Matrix, Matrix]:
-    """Both sets of rows as one of d columns, and the sum of squares that those cannot hold.
+    """Both sets of rows as one of d columns, and the residuals that those cannot hold.
 
     It drops only the rounding of the rows of step `count`, and leaves the rank to `solve`. A
     direction that grows slowly would lose its start otherwise.
     """
     d = more.shape[-3] - 1
     if d == 0:
-        return information, squares(more)
+        return information, more
     noise = 4 * eps(more) * jnp.sqrt(jnp.asarray(count, more.dtype))
     L, rest, _ = triangularize(join([information, more]), d, jnp.minimum(noise, eps(more) ** 0.7))
-    return L, squares(rest[..., d:, :, :])
+    return L, rest[..., d:, :, :]
 
 
 def unexplained(information: Matrix, more: Matrix, count: int | Array) -> Matrix:
-    """What more innovations, at step `count`, add to the sum of squares that δ cannot explain."""
+    """The part of more innovations, at step `count`, that δ cannot explain."""
     d = more.shape[-3] - 1
-    if d == 0:
-        return squares(more)
     negligible = _rounding(more, count, d)
     known = triangularize(information, d, negligible, reveal_rank=True).L
-    rest = triangularize(join([known, more]), d, negligible, reveal_rank=True).rest
-    return squares(rest[..., d:, :, :])
+    return triangularize(join([known, more]), d, negligible, reveal_rank=True).rest[..., d:, :, :]
 
 
-def solve(rows: Matrix, count: int | Array) -> Solution:
+def solve(rows: Matrix, count: int | Array) -> tuple[Posterior, Matrix]:
     """Estimate δ from the whitened innovations of `count` steps, with one row for each column.
 
-    Where the data leave directions unseen, this is the limit of the prior δ ~ N(0, κI).
+    Where the data leave directions unseen, this is the limit of the prior δ ~ N(0, κI). The second
+    result is the row of whitened innovations at the estimate.
     """
     d = rows.shape[-3] - 1
     if d == 0:
-        nothing = eye(1, rows)[:0, :0]
-        return Solution(eye(1, rows), nothing, -0.5 * squares(rows), nothing, nothing, nothing)
+        one, nothing = eye(1, rows), eye(1, rows)[:0, :0]
+        return Posterior(one, nothing, 0 * one, nothing, nothing, nothing), rows
     negligible = _rounding(rows, count, d)
     L, rest, steps = triangularize(rows, d, negligible, reveal_rank=True)
     lengths = diagonal(L[..., :d, :, :])
@@ -113,9 +120,9 @@ def solve(rows: Matrix, count: int | Array) -> Solution:
         estimate = shortest[..., d:, :, :]
         log_det += 2 * jnp.log(jnp.where(seen, 1, diagonal(L[..., :d, :, :])))
     mix = join([tr(estimate), eye(d + 1, rows)[d:]], -3)
-    misfit = squares(rest[..., d:, :, :]) + log_det.sum(-3, keepdims=True)
-    rounding = negligible * jnp.ones_like(misfit)
-    return Solution(mix, null, -0.5 * misfit, unresolved, jnp.where(seen, 0, terms), rounding)
+    log_volume = -0.5 * log_det.sum(-3, keepdims=True)
+    terms, rounding = jnp.where(seen, 0, terms), negligible * jnp.ones_like(log_volume)
+    return Posterior(mix, null, log_volume, unresolved, terms, rounding), rest[..., d:, :, :]
 
 
 def _judge(
@@ -139,8 +146,8 @@ def _judge(
     return jnp.where(jnp.where(seen, lost, gradual), jnp.abs(directions) * deviation, 0), size
 
 
-def with_hindsight(running: Solution) -> Solution:
-    """The solutions of successive steps, with doubt cast on directions that emerge gradually.
+def with_hindsight(running: Posterior) -> Posterior:
+    """The posteriors of successive steps, with doubt cast on directions that emerge gradually.
 
     A direction that is unresolved at a later step was not unseen before, only below rounding.
     """
@@ -152,76 +159,77 @@ def with_hindsight(running: Solution) -> Solution:
     return running._replace(unresolved=jnp.where(hidden, sizes, running.unresolved))
 
 
-def likelihood_lost(solution: Solution, measurements: Array | float = np.inf) -> Bool[Array, "..."]:
+def likelihood_lost(
+    posterior: Posterior, measurements: Array | float = np.inf
+) -> Bool[Array, "..."]:
     """Whether the log-likelihood depends on an unresolved direction.
 
     A direction that vanished is in no doubt if each of the `measurements` has seen another.
     """
-    unresolved = (solution.unresolved != 0).any(-2, keepdims=True)
-    seen = (solution.null == 0).all(-2, keepdims=True)
+    unresolved = (posterior.unresolved != 0).any(-2, keepdims=True)
+    seen = (posterior.null == 0).all(-2, keepdims=True)
     spare = seen.sum(-3, keepdims=True) < measurements
     return (unresolved & (seen | spare)).any(-3, keepdims=True)
 
 
-def mixed(x: Matrix, solution: Solution) -> Matrix:
+def mixed(x: Matrix, posterior: Posterior) -> Matrix:
     """A mean with its columns changed from δ to δ's whitened error."""
-    return x if x.shape[-2] == 1 else mm(x, solution.mix)
+    return x if x.shape[-2] == 1 else mm(x, posterior.mix)
 
 
-def spread(x: Matrix, y: Matrix) -> Matrix:
+def added_covariance(x: Matrix, y: Matrix) -> Matrix:
     """The covariance that δ's error adds between two mixed means."""
     return mm(x[..., :-1, :], tr(y[..., :-1, :]))
 
 
-def unseen(x: Matrix, solution: Solution, scale: Matrix, units: Matrix) -> Bool[Array, "..."]:
+def unseen(x: Matrix, posterior: Posterior, scale: Matrix, units: Matrix) -> Bool[Array, "..."]:
     """Which rows of a mean still move with a direction of δ that the data have not seen.
 
     `scale` is the natural size of each row and `units` that of each entry of δ.
     """
-    x, solution = lax.stop_gradient((x, solution))
-    X, null = x[..., :-1, :], solution.null
+    x, posterior = lax.stop_gradient((x, posterior))
+    X, null = x[..., :-1, :], posterior.null
     size = (scale + jnp.sqrt(squares(X * tr(units)))) * tr(jnp.sqrt(squares(null / tr(units))))
     # A row that the data determine is a combination of theirs, and inherits their rounding.
-    inherited = jnp.sqrt(squares(mixed(x, solution)[..., :-1, :])) * tr(solution.null_terms)
-    allowed = jnp.minimum(solution.rounding * (size + inherited), eps(x) ** 0.5 * size)
+    inherited = jnp.sqrt(squares(mixed(x, posterior)[..., :-1, :])) * tr(posterior.null_terms)
+    allowed = jnp.minimum(posterior.rounding * (size + inherited), eps(x) ** 0.5 * size)
     return (jnp.abs(mm(X, tr(null))) > allowed).any(-2, keepdims=True)
 
 
-def unresolved(x: Matrix, P: Matrix, solution: Solution) -> Bool[Array, "..."]:
+def unresolved(x: Matrix, P: Matrix, posterior: Posterior) -> Bool[Array, "..."]:
     """Which rows of a mean, whose covariance given δ is P, an unresolved direction can spoil."""
-    x, P, solution = lax.stop_gradient((x, P, solution))
-    reach = mm(jnp.abs(x[..., :-1, :]), solution.unresolved.sum(-3)[..., None, :])
+    x, P, posterior = lax.stop_gradient((x, P, posterior))
+    reach = mm(jnp.abs(x[..., :-1, :]), posterior.unresolved.sum(-3)[..., None, :])
     return reach > _tolerated(x) * jnp.sqrt(jnp.abs(diagonal(P)))
 
 
 def marginal(
-    x: Matrix, P: Matrix, solution: Solution, scale: Matrix | None, units: Matrix | None
+    x: Matrix, P: Matrix, posterior: Posterior, scales: Scales, H: Matrix | None = None
 ) -> Gaussian:
     """The moments with δ integrated out, in the users' layout.
 
-    A row that is still diffuse, or unresolved, has infinite variance and zero covariance with the
-    others.
+    They are those of the states or, given H, of measurements. A row that is still diffuse, or
+    unresolved, has infinite variance and zero covariance with the others.
     """
-    if scale is not None and units is not None:
-        diffuse = unseen(x, solution, scale, units) | unresolved(x, P, solution)
-        x = mixed(x, solution)
+    if scales.diffuse.any():
+        scale = scales.states if H is None else mm(jnp.abs(H), scales.states)
+        units = scales.states[np.flatnonzero(scales.diffuse)]
+        diffuse = unseen(x, posterior, scale, units) | unresolved(x, P, posterior)
+        x = mixed(x, posterior)
         flat = jnp.where(eye(P.shape[-2], P) > 0, jnp.inf, 0)
-        P = jnp.where(diffuse | tr(diffuse), flat, P + spread(x, x))
+        P = jnp.where(diffuse | tr(diffuse), flat, P + added_covariance(x, x))
     return Gaussian(x[..., -1, 0], jnp.broadcast_to(P, (*x.shape[:-2], *P.shape[-2:]))[..., 0])
 
 
-def collinear(lost: Bool[Array, "..."]) -> Status:
-    """A failure if any of these results is lost to an unresolved direction."""
-    return failure(Cause.COLLINEAR, lost.any())
-
-
 def lost_despite_data(
-    solution: Solution, observed: Matrix, *moments: tuple[Matrix, Matrix]
+    posterior: Posterior, observed: Matrix, *moments: tuple[Matrix, Matrix]
 ) -> Status:
     """A failure if a row of the moments (x, P) is unresolved, though the data should determine it.
 
     With fewer measurements than unknowns that move them, its infinite variance is the answer.
     """
-    unmeasured = (solution.null != 0).any(-2, keepdims=True) & (solution.null_terms == 0)
-    lost = jnp.stack([unresolved(x, P, solution).any() for x, P in moments])
-    return collinear(lost & (observed.sum() >= (~unmeasured).sum()))
+    if posterior.null.size == 0:
+        return first_failure()
+    unmeasured = (posterior.null != 0).any(-2, keepdims=True) & (posterior.null_terms == 0)
+    lost = jnp.stack([unresolved(x, P, posterior).any() for x, P in moments]).any()
+    return failure(Cause.COLLINEAR, lost & (observed.sum() >= (~unmeasured).sum()))

@@ -1,24 +1,26 @@
 """The Kalman filter over a whole series."""
 
-import functools
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.linalg import Matrix, mm, square_root, symmetric, tr
+from jaxkf.core.linalg import Matrix, mm, symmetric, tr
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, nan_unless, raise_failure
-from jaxkf.kalman import diffuse, wide
-from jaxkf.kalman.batches import over_series
-from jaxkf.kalman.forward import Gains, cut, forward
-from jaxkf.kalman.gradient import Evidence, evidence
-from jaxkf.kalman.likelihood import status_of
+from jaxkf.kalman import diffuse
+from jaxkf.kalman.matrices import dense
 from jaxkf.kalman.model import StateSpaceModel
-from jaxkf.kalman.problem import Method, Steps, as_series, choose, prepare
-from jaxkf.kalman.recurrences import prefixes, scan, shift
-from jaxkf.kalman.start import Moments, in_last_column
+from jaxkf.kalman.problem import Likelihood, Problem, Steps, as_series
+from jaxkf.kalman.recurrences import shift
+from jaxkf.kalman.solvers.choose import Method, solve
+from jaxkf.kalman.solvers.collapsed import Collapse
+from jaxkf.kalman.solvers.interface import Answer, Query, Recursion
+from jaxkf.kalman.step import Cov, Gain, Moments, innovation, innovation_covariance
 
 
 class States(Gaussian):
@@ -26,12 +28,19 @@ class States(Gaussian):
 
     @property
     def diffuse(self) -> Bool[Array, "*stack n"]:
-        """Which states the data have not pinned down. Their variance is infinite."""
+        """Which states the data have not determined. Their variance is infinite."""
         return self.cov.diagonal(axis1=-2, axis2=-1) == float("inf")
 
 
 class FilterResult(States):
-    """Each state given the measurements up to its own step: `mean` (T, n), `cov` (T, n, n)."""
+    """Each state given the measurements up to its own step: `mean` (T, n), `cov` (T, n, n).
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=1, P0=0)
+    >>> filtered = kf.kalman_filter(model, [1.0, 4.0])
+    >>> filtered.gain.ravel().round(3), filtered.innovation.mean.ravel().round(3)
+    (array([0.5, 0.6]), array([1. , 3.5]))
+    """
 
     predicted: Gaussian
     """Each state given the measurements before its step."""
@@ -40,7 +49,9 @@ class FilterResult(States):
     gain: Float[Array, "T n m"]
     """K, with a zero column for each missing entry."""
     log_likelihood: Float[Array, ""]
+    """The log-density of the whole series."""
     status: Status
+    """Why the numbers are NaN, if they are."""
 
 
 def kalman_filter(
@@ -48,7 +59,14 @@ def kalman_filter(
 ) -> FilterResult:
     """Estimate each state from the measurements up to its step.
 
-    The arguments are those of `log_likelihood`.
+    Args:
+        model: the model.
+        z: (T, m), or (T,) where m = 1. NaN marks a missing entry.
+        method: as in `log_likelihood`.
+        throw: raise `NumericalError` on failure. Otherwise the result holds NaN and a status.
+
+    Returns:
+        The filtered and predicted states, the innovations, the gains and the log-likelihood.
 
     >>> import jaxkf as kf
     >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=1, P0="diffuse")
@@ -62,12 +80,28 @@ def kalman_filter(
     return result
 
 
-class Passed(NamedTuple):
-    """A forward pass. Its moments are given the unknown starting values δ."""
+@compiled
+def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: float) -> FilterResult:
+    problem = Problem.of(model, z)
+    steps, scales, H = problem.steps, problem.system.scales, dense(problem.steps.H)
+    likelihood, run = solve(steps, problem.start, query=Filter(), method=method)
+    before, after = run.running or (run.posterior, run.posterior)
+    filtered = diffuse.marginal(*run.filtered, after, scales)
+    predicted = diffuse.marginal(*run.predicted, before, scales)
+    error = diffuse.marginal(innovation(run.predicted[0], H, steps.y), run.C, before, scales, H)
+    error = Gaussian(jnp.where(steps.observed[..., 0, 0] > 0, error.mean, jnp.nan), error.cov)
+    status, value = problem.judge(likelihood, resolution), likelihood.value.reshape(())
+    result = FilterResult(
+        filtered.mean, filtered.cov, predicted, error, run.K[..., 0], value, status
+    )
+    return nan_unless(status.ok, result)
 
-    evidence: Evidence
-    solution: diffuse.Solution
-    running: tuple[diffuse.Solution, diffuse.Solution] | None
+
+class FilterPass(NamedTuple):
+    """Every moment of a forward pass, given the unknown starting values δ."""
+
+    posterior: diffuse.Posterior
+    running: tuple[diffuse.Posterior, diffuse.Posterior] | None
     """What is known of δ before each measurement and after it, if any state is diffuse."""
     predicted: tuple[Matrix, Matrix]
     filtered: tuple[Matrix, Matrix]
@@ -75,90 +109,39 @@ class Passed(NamedTuple):
     K: Matrix
 
 
-@over_series
-def run(steps: Steps, start: Moments, *, method: str, diagonal: bool, fast: bool) -> Passed:
-    """Filter, keeping every moment. `diagonal` says that R is."""
-    plain = functools.partial(_forward, start=start, method=method, fast=fast)
-    if not (fast and diagonal and wide.pays(steps)):
-        return plain(steps)
-    few = wide.collapse(steps, start)
-    found = plain(few.steps)
-    # By a root, C is symmetric without a second pass over it.
-    HS = mm(steps.H, square_root(found.predicted[1]))
-    found = found._replace(C=mm(HS, tr(HS)) + steps.R.cov, K=mm(found.K, few.mixing))
-    return wide.if_sound(steps, few, found, lambda: plain(steps))
+@dataclasses.dataclass(frozen=True)
+class Filter(Query):
+    """Asks for the log-likelihood and a `FilterPass`."""
+
+    def answer(self, solver: Recursion, steps: Steps, start: Moments) -> Answer:
+        def keep(predicted: Cov, gain: Gain) -> Any:
+            return *map(symmetric, (predicted.cov, gain.P.cov, gain.C)), gain.K, gain.V
+
+        accuracy, (predicted, P, C, K, V), means, _ = solver.forward(steps, start, keep)
+        likelihood, posterior = Likelihood.of(accuracy, means.e, steps.observed)
+        x, running = means.filtered, None
+        if x.shape[-2] > 1:
+            running = _, after = _running_posteriors(solver, means.e)
+            # A measurement moves the state through its estimate of δ, too.
+            K -= mm(diffuse.added_covariance(*(diffuse.mixed(a, after) for a in (x, means.e))), V)
+        return likelihood, FilterPass(
+            posterior, running, (means.predicted, predicted), (x, P), C, K
+        )
+
+    def through_collapse(self, collapse: Collapse, solve: Callable[[Query], Answer]) -> Answer:
+        (likelihood, run), wide = solve(self), dense(collapse.wide)
+        C = symmetric(innovation_covariance(run.predicted[1], wide.H, wide.R.cov))
+        return likelihood, run._replace(C=C, K=mm(run.K, collapse.projection))
 
 
-def _forward(steps: Steps, start: Moments, method: str, fast: bool) -> Passed:
-    def of_gains(table: Gains) -> Any:
-        covariances = map(symmetric, (table.predicted.cov, table.filtered, table.C))
-        return table.health, *covariances, *table.factors[:2]
-
-    cut_steps, T = cut(steps, method, fast), len(steps.y)
-    passed = forward(cut_steps, start, method, of_gains, lambda found: found, merged=T)
-    (health, predicted, filtered, C, K, V), (x_predicted, x, e) = passed.outputs
-    running = None
-    if x.shape[-2] > 1:
-        running = _, after = _running_solutions(e, method)
-        K -= mm(diffuse.spread(diffuse.mixed(x, after), diffuse.mixed(e, after)), V)
-    summary = evidence(health, e, steps.observed)
-    return Passed(*summary, running, (x_predicted, predicted), (x, filtered), C, K)
-
-
-def measured(
-    H: Matrix,
-    x: Matrix,
-    offset: Matrix,
-    C: Matrix,
-    solution: diffuse.Solution,
-    scale: Matrix | None,
-    units: Matrix | None,
-) -> Gaussian:
-    """The distribution of H x + offset + noise, whose covariance given δ is C."""
-    mean = mm(H, x) + in_last_column(offset, x.shape[-2])
-    return diffuse.marginal(
-        mean, C, solution, None if scale is None else mm(jnp.abs(H), scale), units
-    )
-
-
-def _running_solutions(e: Matrix, method: str) -> tuple[diffuse.Solution, diffuse.Solution]:
+def _running_posteriors(solver: Recursion, e: Matrix) -> tuple[diffuse.Posterior, ...]:
+    """What the whitened innovations say of δ, before each step and after it."""
     nothing = jnp.zeros((e.shape[-2], e.shape[-2] - 1, 1), e.dtype)
     counts = jnp.arange(1, len(e) + 1, dtype=e.dtype)[:, None, None, None]
 
-    def absorb(known: Matrix, more: Matrix, count: Matrix = counts[-1]) -> Matrix:
-        return diffuse.absorb(known, more, count)[0]
+    def absorb(known: tuple[Matrix, Matrix], more: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+        return diffuse.absorb(known[0], *more)[0], jnp.maximum(known[1], more[1])
 
-    if method == "sequential":
-        step = lambda known, now: (after := absorb(known, *now), after)  # noqa: E731
-        known = scan(step, nothing, (tr(e), counts))[1]
-    else:
-        known = prefixes(absorb, absorb(nothing, tr(e), counts))
-    after = diffuse.with_hindsight(diffuse.solve(known, counts))
-    return diffuse.Solution(*map(shift, after, diffuse.solve(nothing, 0))), after
-
-
-@compiled
-def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: float) -> FilterResult:
-    problem = prepare(model, z)
-    passed = run(
-        problem.steps, problem.start, method=choose(method, len(z)), diagonal=problem.diagonal
-    )
-    before, after = passed.running or (passed.solution, passed.solution)
-    sizes = problem.scale, problem.units
-    filtered = diffuse.marginal(*passed.filtered, after, *sizes)
-    predicted = diffuse.marginal(*passed.predicted, before, *sizes)
-    miss = measured(
-        problem.steps.H, passed.predicted[0], -problem.steps.y, passed.C, before, *sizes
-    )
-    innovation = jnp.where(problem.steps.observed[..., 0, 0] > 0, -miss.mean, jnp.nan)
-    status = status_of(problem, passed.evidence, resolution)
-    result = FilterResult(
-        filtered.mean,
-        filtered.cov,
-        predicted,
-        Gaussian(innovation, miss.cov),
-        passed.K[..., 0],
-        passed.evidence.log_likelihood.reshape(()),
-        status,
-    )
-    return nan_unless(status.ok, result)
+    information = solver.accumulate(absorb, (nothing, counts[0]), (tr(e), counts))[0]
+    after = diffuse.with_hindsight(diffuse.solve(information, counts)[0])
+    return jax.tree.map(shift, after, diffuse.solve(nothing, 0)[0]), after

@@ -14,32 +14,49 @@ from jaxkf.core.linalg import mm
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.kalman import diffuse
-from jaxkf.kalman.filter import States, measured, run
-from jaxkf.kalman.likelihood import status_of
+from jaxkf.kalman.filter import Filter, States
+from jaxkf.kalman.matrices import dense, varies
 from jaxkf.kalman.model import StateSpaceModel, check_steps, sizes
-from jaxkf.kalman.problem import Method, as_series, choose, prepare, series_shape
-from jaxkf.kalman.system import varies
+from jaxkf.kalman.problem import Problem, as_series, series_shape
+from jaxkf.kalman.solvers.choose import Method, solve
+from jaxkf.kalman.step import as_mean
 
 
 class Forecast(Gaussian):
-    """Future measurements: `mean` (steps, m) and `cov` (steps, m, m), noise included."""
+    """Future measurements: `mean` (steps, m) and `cov` (steps, m, m), noise included.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=0.5, H=2, Q=1, R=0, P0="stationary")
+    >>> future = kf.forecast(model, [8.0], 2)
+    >>> future.mean.ravel(), future.state.mean.ravel()
+    (array([4., 2.]), array([2., 1.]))
+    """
 
     state: States
-    """The future states."""
+    """The future states: `mean` (steps, n) and `cov` (steps, n, n)."""
     status: Status
+    """Why the numbers are NaN, if they are."""
 
 
 def forecast(
     model: StateSpaceModel, z: Any, steps: int, *, method: Method = "auto", throw: bool = True
 ) -> Forecast:
-    """Predict the `steps` measurements after z. Time-varying arrays need T + steps rows.
+    """Predict the measurements that follow a series.
 
-    The other arguments are those of `log_likelihood`.
+    Args:
+        model: the model. Its time-varying arrays need T + steps rows.
+        z: (T, m), or (T,) where m = 1. NaN marks a missing entry.
+        steps: how many steps to predict.
+        method: as in `log_likelihood`.
+        throw: raise `NumericalError` on failure. Otherwise the result holds NaN and a status.
+
+    Returns:
+        The distribution of each future measurement and state.
 
     >>> import jaxkf as kf
     >>> model = kf.StateSpaceModel(A=0.5, H=1, Q=1, R=0, P0="stationary")
-    >>> found = kf.forecast(model, [8.0], 2)
-    >>> found.mean.ravel(), found.cov.ravel()
+    >>> future = kf.forecast(model, [8.0], 2)
+    >>> future.mean.ravel(), future.cov.ravel()
     (array([4., 2.]), array([1.  , 1.25]))
     """
     z, resolution = as_series(model, z)
@@ -62,29 +79,23 @@ def forecast_from(
     """The forecast from row `end` on, where the rows after that are padding."""
     T, m = series_shape(z, sizes(model).m)
     check_steps(model, T + steps, f"{T} measured and {steps} future steps")
-    problem = prepare(
-        model, jnp.pad(z.reshape(T, m), ((0, steps), (0, 0)), constant_values=jnp.nan)
-    )
-    passed = run(
-        problem.steps, problem.start, method=choose(method, T + steps), diagonal=problem.diagonal
-    )
-    # A forecast does not need the log-likelihood, so its own rows are judged instead.
-    evidence = passed.evidence._replace(lost=jnp.zeros_like(passed.evidence.lost))
-    status = status_of(problem, evidence, resolution)
-    future = problem.measurement, *passed.predicted, passed.C
+    z = jnp.pad(z.reshape(T, m), ((0, steps), (0, 0)), constant_values=jnp.nan)
+    problem = Problem.of(model, z)
+    likelihood, run = solve(problem.steps, problem.start, query=Filter(), method=method)
     first = T if end is None else end.astype(int)
     ahead = lambda a: lax.dynamic_slice_in_dim(a, first, steps) if varies(a) else a  # noqa: E731
-    (H, offset, _), x, P, C = jax.tree.map(ahead, future)
-    known = passed.solution, problem.scale, problem.units
-    state, found = diffuse.marginal(x, P, *known), measured(H, x, offset, C, *known)
-    if problem.scale is not None:
-        lost = diffuse.lost_despite_data(
-            passed.solution, problem.steps.observed, (x, P), (mm(H, x), C)
-        )
-        status = first_failure(status, lost)
-    return nan_unless(
-        status.ok, Forecast(found.mean, found.cov, States(state.mean, state.cov), status)
+    measurement, scales = dense(problem.system.measurement[:2]), problem.system.scales
+    (H, d), (x, P), C = jax.tree.map(ahead, (measurement, run.predicted, run.C))
+    mean = mm(H, x) + as_mean(d, x)
+    state = diffuse.marginal(x, P, run.posterior, scales)
+    measured = diffuse.marginal(mean, C, run.posterior, scales, H)
+    # A forecast does not need the log-likelihood, so its own rows are judged instead.
+    status = first_failure(
+        problem.judge(likelihood._replace(collinear=0 * likelihood.collinear), resolution),
+        diffuse.lost_despite_data(run.posterior, problem.steps.observed, (x, P), (mean, C)),
     )
+    result = Forecast(measured.mean, measured.cov, States(state.mean, state.cov), status)
+    return nan_unless(status.ok, result)
 
 
 _compiled = compiled(forecast_from)

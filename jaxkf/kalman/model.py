@@ -9,6 +9,7 @@ from jaxkf.core.printing import Record
 from jaxkf.data.arrays import own_array
 from jaxkf.data.labels import Labels, is_pandas
 from jaxkf.data.time_axis import check_order
+from jaxkf.kalman.matrices import Structured
 
 TRANSITION = ("A", "W", "Q", "state_offset")
 MEASUREMENT = ("H", "U", "R", "measurement_offset")
@@ -19,7 +20,16 @@ Mask = bool | tuple[bool, ...]
 
 
 class Diagonal(Record):
-    """A diagonal covariance, given by its variances: (n,), or (T, n) to vary in time."""
+    """A diagonal covariance, for Q, R or P0. With many measurements, such an R is much faster.
+
+    Args:
+        variances: (n,), or (T, n) to vary in time.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=[[1], [1]], Q=1, R=kf.Diagonal([1, 4]), P0="diffuse")
+    >>> model.R.variances.tolist()
+    [1, 4]
+    """
 
     variances: Any
 
@@ -36,6 +46,10 @@ class Prior(Record):
         stationary: likewise, states that start in their stationary distribution.
         at: "before" puts `x0` and `cov` on step 0, before the first prediction; "first" puts
             them on the first measured step.
+
+    >>> import jaxkf as kf
+    >>> prior = kf.Prior(diffuse=[True, False], stationary=[False, True])
+    >>> model = kf.StateSpaceModel(A=[[1, 0], [0, 0.5]], H=[[1, 1]], Q=[[1, 0], [0, 1]], R=0, P0=prior)
     """
 
     cov: Any
@@ -59,7 +73,14 @@ class Prior(Record):
         self.at = at
 
     def masks(self, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which of n states are diffuse, and which stationary."""
+        """Which states are diffuse, and which stationary.
+
+        Args:
+            n: the number of states.
+
+        Returns:
+            Two arrays of n booleans.
+        """
         for name, mask in (("diffuse", self.diffuse), ("stationary", self.stationary)):
             if np.shape(mask) not in ((), (n,)):
                 raise ValueError(f"P0's {name} mask must have length {n}; got {np.size(mask)}.")
@@ -81,8 +102,19 @@ class StateSpaceModel(Record):
     time first; an offset is 1-D, or 2-D with time first. A scalar is a 1×1 matrix and nothing
     larger. Row t of a time-varying array belongs to z[t] and to the transition that leads to it.
 
-    W and U default to the identity, and the offsets and x0 to zero. Q, R and P0 may be singular
-    or `Diagonal`. P0 may also be "stationary", "diffuse" or a `Prior`.
+    Covariances may be singular, and may be given as a `Diagonal`.
+
+    Args:
+        A: (n, n), the transition matrix.
+        H: (m, n), the measurement matrix.
+        Q: the covariance of w, with a row for each column of W.
+        R: the covariance of u, with a row for each column of U.
+        P0: (n, n), "stationary", "diffuse" or a `Prior`.
+        x0: (n,); zero by default.
+        W: (n, k), how the process noise enters; the identity by default.
+        U: (m, l), how the measurement noise enters; the identity by default.
+        state_offset: (n,); zero by default.
+        measurement_offset: (m,); zero by default.
 
     >>> import jaxkf as kf
     >>> model = kf.StateSpaceModel(A=1.0, H=1.0, Q=1469.1, R=15099.0, P0="diffuse")
@@ -124,7 +156,14 @@ class StateSpaceModel(Record):
         sizes(self)
 
     def replace(self, **arrays: Any) -> "StateSpaceModel":
-        """The same model with some arrays replaced."""
+        """Change some arrays of the model.
+
+        Args:
+            **arrays: any arguments of the constructor.
+
+        Returns:
+            A new model.
+        """
         return StateSpaceModel(**{name: getattr(self, name) for name in ARRAYS} | arrays)
 
 
@@ -137,7 +176,7 @@ def as_field(value: Any, name: str) -> Any:
     """One of a model's arrays, as the model stores it."""
     if isinstance(value, Diagonal) and name not in COVARIANCES:
         raise ValueError(f"Diagonal declares a covariance (Q, R or P0); give {name} as a matrix.")
-    if value is None or isinstance(value, Diagonal):
+    if value is None or isinstance(value, Diagonal | Structured):
         return value
     # A model keeps no labels, so the rows of a table over time must already be in order.
     if is_pandas(value) and name.endswith("offset") and value.ndim == 2:
@@ -162,6 +201,8 @@ def full_shape(value: Any, name: str) -> tuple[int, ...]:
     if isinstance(value, Diagonal):
         shape = np.shape(value.variances) or (1,)
         return (*shape, shape[-1])
+    if isinstance(value, Structured):
+        return value.shape[:-1]
     return np.shape(value) or (1,) * rank(name)
 
 
@@ -194,7 +235,9 @@ def sizes(model: StateSpaceModel) -> Sizes:
     fits = ((n, n), (n, w), (w, w), (n,), (m, n), (m, u), (u, u), (m,), (n,), (n, n))
     for name, fit in zip(ARRAYS, fits, strict=True):
         if name in shapes and shapes[name][-rank(name) :] != fit:
-            scalar = not isinstance(values[name], Diagonal) and np.ndim(values[name]) == 0
+            scalar = (
+                not isinstance(values[name], Diagonal | Structured) and np.ndim(values[name]) == 0
+            )
             got = "a scalar, which has size 1" if scalar else f"shape {shapes[name]}"
             raise ValueError(
                 f"{name} must have shape {fit} at each step, in a model of {n} states and {m} "

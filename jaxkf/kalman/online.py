@@ -22,45 +22,46 @@ from jaxkf.core.status import (
 )
 from jaxkf.core.transforms import select
 from jaxkf.kalman import diffuse, step
-from jaxkf.kalman.filter import measured
-from jaxkf.kalman.health import Health, diagnose, log_determinant, rounding, worst
-from jaxkf.kalman.model import (
-    MEASUREMENT,
-    TRANSITION,
-    StateSpaceModel,
-    as_field,
-    prior_of,
-    sizes,
-)
-from jaxkf.kalman.online_state import Carried, OnlineState, pack, unpack
-from jaxkf.kalman.problem import as_measurements, checked_measurements, scales
-from jaxkf.kalman.start import (
-    Moments,
-    advance,
-    first_row,
-    in_last_column,
-    make_diffuse,
-    proper_prior,
-)
-from jaxkf.kalman.system import Affine, measurement_of, needs_roots, transition_of
+from jaxkf.kalman.accuracy import Accuracy, diagnose, rounding_floor
+from jaxkf.kalman.matrices import dense
+from jaxkf.kalman.model import MEASUREMENT, TRANSITION, StateSpaceModel, as_field, prior_of, sizes
+from jaxkf.kalman.online_state import OnlineInternals, OnlineState, pack, unpack
+from jaxkf.kalman.prior import make_diffuse
+from jaxkf.kalman.problem import System, as_measurements, checked_measurements
+from jaxkf.kalman.step import Affine, Moments
+from jaxkf.kalman.system import affine_of, needs_roots
 
 
 class Innovation(Gaussian):
-    """A measurement less its prediction, `mean` (m,), and the covariance of that, `cov` (m, m)."""
+    """A measurement less its prediction, `mean` (m,), and the covariance of that, `cov` (m, m).
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=0, R=1, P0=3)
+    >>> surprise = kf.innovation(model, kf.initial_state(model), 6.0)
+    >>> surprise.mean, surprise.cov
+    (array([6.]), array([[4.]]))
+    """
 
     mahalanobis: Float[Array, ""]
     """The distance √(ν' C⁻¹ ν) over the measured entries. Its square is χ² distributed."""
     status: Status
+    """Why the numbers are NaN, if they are."""
 
 
 def initial_state(model: StateSpaceModel, *, throw: bool = True) -> OnlineState:
-    """The model's prior, as a state for `predict` and `update`.
+    """Start an online filter from a model's prior.
+
+    Args:
+        model: the model.
+        throw: raise `NumericalError` on failure. Otherwise the state holds NaN and a status.
+
+    Returns:
+        The state before the first step, for `predict` and `update`.
 
     >>> import jaxkf as kf
     >>> model = kf.StateSpaceModel(A=2, H=1, Q=1, R=1, P0=1, x0=1)
-    >>> state = kf.initial_state(model)
-    >>> kf.update(model, kf.predict(model, state), 3.0).mean.round(4)
-    array([2.8333])
+    >>> kf.initial_state(model).mean
+    array([1.])
     """
     return _unless_failed(_initial_state(model), throw)
 
@@ -68,10 +69,22 @@ def initial_state(model: StateSpaceModel, *, throw: bool = True) -> OnlineState:
 def predict(
     model: StateSpaceModel, state: OnlineState, *, throw: bool = True, **arrays: Any
 ) -> OnlineState:
-    """Move the state on by one step.
+    """Move the state of an online filter on by one step.
 
-    `A=`, `W=`, `Q=` and `state_offset=` replace the model's for this call. Of a time-varying
-    array it takes the row of the step that it moves to.
+    Args:
+        model: the model. Of a time-varying array, the row of the new step is used.
+        state: from `initial_state`, `predict` or `update`.
+        throw: raise `NumericalError` on failure. Otherwise the state holds NaN and a status.
+        **arrays: `A`, `W`, `Q` or `state_offset`, to replace the model's for this call.
+
+    Returns:
+        The state at the next step, before its measurement.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=2, H=1, Q=1, R=1, P0=1, x0=1)
+    >>> state = kf.predict(model, kf.initial_state(model))
+    >>> state.mean, state.cov
+    (array([2.]), array([[5.]]))
     """
     return _unless_failed(_predict(model, state, _overrides(arrays, TRANSITION)), throw)
 
@@ -79,10 +92,26 @@ def predict(
 def update(
     model: StateSpaceModel, state: OnlineState, z: Any, *, throw: bool = True, **arrays: Any
 ) -> OnlineState:
-    """Take in a measurement, (m,), with NaN for a missing entry.
+    """Correct the state of an online filter with a measurement.
 
-    `H=`, `U=`, `R=` and `measurement_offset=` replace the model's for this call, so sensors may
-    differ in size. Several updates may follow one prediction.
+    Several updates may follow one prediction.
+
+    Args:
+        model: the model.
+        state: from `initial_state`, `predict` or `update`.
+        z: (m,), or a number where m = 1. NaN marks a missing entry.
+        throw: raise `NumericalError` on failure. Otherwise the state holds NaN and a status.
+        **arrays: `H`, `U`, `R` or `measurement_offset`, to replace the model's for this call.
+            So sensors may differ in size.
+
+    Returns:
+        The state at the same step, given the measurement.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=2, H=1, Q=1, R=1, P0=1, x0=1)
+    >>> state = kf.predict(model, kf.initial_state(model))
+    >>> kf.update(model, state, 3.0).mean.round(4)
+    array([2.8333])
     """
     z, resolution = as_measurements(z)
     state = _update(model, state, z, _overrides(arrays, MEASUREMENT), resolution=resolution)
@@ -92,14 +121,28 @@ def update(
 def innovation(
     model: StateSpaceModel, state: OnlineState, z: Any, *, throw: bool = True, **arrays: Any
 ) -> Innovation:
-    """How far a measurement is from its prediction, to judge before calling `update` with it.
+    """See how far a measurement is from its prediction, to reject an outlier before `update`.
 
-    The arguments are those of `update`. What a diffuse state could explain adds no distance.
+    Args:
+        model: the model.
+        state: from `initial_state`, `predict` or `update`.
+        z: (m,), or a number where m = 1. NaN marks a missing entry.
+        throw: raise `NumericalError` on failure. Otherwise the result holds NaN and a status.
+        **arrays: as in `update`.
+
+    Returns:
+        The innovation, its covariance and its Mahalanobis distance. What a diffuse state could
+        explain adds no distance.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=0, R=1, P0=3)
+    >>> print(kf.innovation(model, kf.initial_state(model), 6.0).mahalanobis.round(6))
+    3.0
     """
     z, resolution = as_measurements(z)
-    found = _innovation(model, state, z, _overrides(arrays, MEASUREMENT), resolution=resolution)
-    raise_failure(found.status, throw)
-    return found
+    result = _innovation(model, state, z, _overrides(arrays, MEASUREMENT), resolution=resolution)
+    raise_failure(result.status, throw)
+    return result
 
 
 def _unless_failed(state: OnlineState, throw: bool) -> OnlineState:
@@ -117,117 +160,94 @@ def _overrides(arrays: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]
 
 @compiled
 def _initial_state(model: StateSpaceModel) -> OnlineState:
-    n, roots = sizes(model).n, needs_roots(model.A)
-    transition, transition_status = transition_of(model, roots)
-    measurement, measurement_status = measurement_of(model, roots)
-    (x, P), prior_status = proper_prior(model, first_row(transition))
-    scale, prior = scales(model, transition, measurement)[0], prior_of(model)
-    mask = prior.masks(n)[0]
-    x = make_diffuse(Moments(x, P), mask, scale).x
-    zeros = lambda *shape: jnp.zeros((*shape, 1), x.dtype)  # noqa: E731
-    status = first_failure(transition_status, measurement_status, prior_status)
-    scale = zeros(n, 1) if scale is None else scale
-    sums = zeros(n, 1), zeros(1, 1), zeros(1, 1)
-    information = zeros(x.shape[1], x.shape[1] - 1)
-    return pack(
-        Carried(Moments(x, P), information, scale, *sums, status, jnp.int32(-1), mask, prior.at)
-    )
+    system = System.of(model, needs_roots(model.A))
+    x = make_diffuse(system.prior, system.scales).x
+    (n, columns, _), zeros = x.shape, lambda *shape: jnp.zeros((*shape, 1), x.dtype)
+    sums = zeros(columns, columns - 1), zeros(n, 1), zeros(1, 1), zeros(1, 1)
+    rest = system.status, jnp.int32(-1), prior_of(model).at
+    return pack(OnlineInternals(Moments(x, system.prior.P), system.scales, *sums, *rest))
 
 
-def _map_at(
-    model: StateSpaceModel, arrays: dict[str, Any], names: tuple[str, ...], carried: Carried
+def _affine_at(
+    model: StateSpaceModel, arrays: dict[str, Any], names: tuple[str, ...], now: OnlineInternals
 ) -> tuple[Affine, Status]:
-    """The transition or the measurement of the carried step."""
+    """The transition or the measurement of the current step."""
     model = model.replace(**arrays)
     n, _, rows = sizes(model)
-    if n != len(carried.scale):
-        raise ValueError(f"state has {len(carried.scale)} entries, and the model {n} states.")
+    if n != len(now.floor):
+        raise ValueError(f"state has {len(now.floor)} entries, and the model {n} states.")
     timed = [name for name in names if name in rows]
-    row = lambda a: lax.dynamic_index_in_dim(a, carried.step, keepdims=False)  # noqa: E731
+    row = lambda a: lax.dynamic_index_in_dim(a, now.step, keepdims=False)  # noqa: E731
     model = model.replace(**{name: jax.tree.map(row, getattr(model, name)) for name in timed})
-    found, status = (transition_of if names == TRANSITION else measurement_of)(
-        model, needs_roots(model.A)
-    )
-    beyond = carried.step >= rows[timed[0]] if timed else jnp.array(False)
-    return found, first_failure(failure(Cause.OUT_OF_RANGE, beyond), status)
+    affine, status = affine_of(model, names, needs_roots(model.A))
+    beyond = now.step >= rows[timed[0]] if timed else jnp.array(False)
+    return dense(affine), first_failure(failure(Cause.OUT_OF_RANGE, beyond), status)
 
 
-def _as_first(moments: Moments, carried: Carried) -> Moments:
+def _as_first(moments: Moments, now: OnlineInternals) -> Moments:
     """Make a proper distribution that of the first step, where the diffuse states begin."""
-    return make_diffuse(moments._replace(x=moments.x[:, -1:]), carried.diffuse, carried.scale)
+    return make_diffuse(moments._replace(x=moments.x[:, -1:]), now.scales)
 
 
-def _failed_here(carried: Carried, *statuses: Status) -> Status:
-    here = first_failure(*statuses)
-    return first_failure(carried.status, here.at(carried.step))
+def _failed_here(now: OnlineInternals, *statuses: Status) -> Status:
+    return first_failure(now.status, first_failure(*statuses).at(now.step))
 
 
 @compiled
 def _predict(model: StateSpaceModel, state: OnlineState, arrays: dict[str, Any]) -> OnlineState:
-    carried = unpack(state, model.A)
-    carried = carried._replace(step=carried.step + 1)
-    transition, status = _map_at(model, arrays, TRANSITION, carried)
-    moved = advance(carried.moments, transition)
-    first = _as_first(moved if carried.at == "before" else carried.moments, carried)
-    x, P = moments = select(carried.step == 0, first, moved)
+    now = unpack(state, model.A)
+    now = now._replace(step=now.step + 1)
+    transition, status = _affine_at(model, arrays, TRANSITION, now)
+    moved = step.predict(now.moments, transition)
+    first = _as_first(moved if now.at == "before" else now.moments, now)
+    x, P = moments = select(now.step == 0, first, moved)
     overflow = failure(Cause.OVERFLOW, ~(jnp.isfinite(x).all() & jnp.isfinite(P.cov).all()))
-    return pack(carried._replace(moments=moments, status=_failed_here(carried, status, overflow)))
+    return pack(now._replace(moments=moments, status=_failed_here(now, status, overflow)))
 
 
 def _measure(
     model: StateSpaceModel, state: OnlineState, z: Array, arrays: dict[str, Any], resolution: float
-) -> tuple[Carried, Innovation]:
+) -> tuple[OnlineInternals, Innovation]:
     before = unpack(state, z)
-    x, P = select(before.step < 0, _as_first(before.moments, before), before.moments)
+    x, P = predicted = select(before.step < 0, _as_first(before.moments, before), before.moments)
     before = before._replace(step=jnp.maximum(before.step, 0))
-    (H, offset, R), status = _map_at(model, arrays, MEASUREMENT, before)
+    (H, d, R), status = _affine_at(model, arrays, MEASUREMENT, before)
     if (z.shape or (1,)) != (len(H),):
         raise ValueError(
             f"z must have shape {(len(H),)}, one entry for each row of H; got {z.shape}."
         )
     z, observed, z_status = checked_measurements(z.reshape(-1, 1, 1))
-    y = observed * (z - offset)
-    updated = step.update(P, H, R, observed)
-    miss = in_last_column(y, x.shape[1]) - mm(H, x)
-    e = mm(updated.V, miss)
-    information, misfit = diffuse.absorb(before.information, tr(e), before.step + 1)
+    moments, gain, e = step.update(predicted, Affine(H, d, R), z, observed)
+    information, residuals = diffuse.absorb(before.information, tr(e), before.step + 1)
 
     identity = eye(len(x), x)
-    floor = worst(rounding(P, identity, identity - mm(updated.K, H))[None], observed[None])
-    floor = jnp.maximum(floor, before.floor)
-    health = Health(updated.pivots, floor, jnp.zeros_like(misfit))
-    status = _failed_here(before, status, z_status, diagnose(health, e, H, z, observed, resolution))
-    gain = before.lost - 0.5 * (misfit + log_determinant(updated.pivots, observed))
-    total = before.total + gain
-    after = before._replace(
-        moments=Moments(x + mm(updated.K, miss), updated.P),
-        information=information,
-        floor=floor,
-        total=total,
-        lost=gain - (total - before.total),
-        status=status,
+    floor = rounding_floor(P, identity, identity - mm(gain.K, H), observed)
+    accuracy = Accuracy(gain.pivots, jnp.maximum(floor, before.floor), jnp.zeros_like(z))
+    status = _failed_here(
+        before, status, z_status, diagnose(accuracy, e, H, z, observed, resolution)
     )
+    term = before.carry + step.log_likelihood(gain.pivots, observed, residuals)
+    total = before.total + term
+    sums = information, accuracy.floor, total, term - (total - before.total)
+    after = OnlineInternals(moments, before.scales, *sums, status, before.step, before.at)
 
-    C = symmetric(mm(H, P.cov, tr(H)) + R.cov)
-    known = before.known()
-    found = measured(H, x, -y, C, *known)
-    if before.diffuse.any():
-        misfit = diffuse.unexplained(before.information, tr(e), before.step + 1)
-        unresolved = diffuse.unresolved(mm(H, x), C, known[0]) & (observed > 0)
-        misfit = jnp.where(unresolved.any(), _determined_misfit(found, observed), misfit)
-    distance = jnp.where(misfit > 0, jnp.sqrt(jnp.where(misfit > 0, misfit, 1)), 0).reshape(())
-    shown = Innovation(
-        jnp.where(observed.ravel() > 0, -found.mean, jnp.nan), found.cov, distance, status
-    )
-    return after, nan_unless(status.ok, shown)
+    nu, C, posterior = step.innovation(x, H, z - d), symmetric(gain.C), before.posterior()[0]
+    shown, squared = diffuse.marginal(nu, C, posterior, before.scales, H), squares(residuals)
+    if before.scales.diffuse.any():
+        squared = squares(diffuse.unexplained(before.information, tr(e), before.step + 1))
+        unresolved = diffuse.unresolved(nu, C, posterior) & (observed > 0)
+        squared = jnp.where(unresolved.any(), _determined_distance(shown, observed), squared)
+    distance = jnp.where(squared > 0, jnp.sqrt(jnp.where(squared > 0, squared, 1)), 0).reshape(())
+    mean = jnp.where(observed.ravel() > 0, shown.mean, jnp.nan)
+    return after, nan_unless(status.ok, Innovation(mean, shown.cov, distance, status))
 
 
-def _determined_misfit(miss: Gaussian, observed: Matrix) -> Matrix:
+def _determined_distance(innovation: Gaussian, observed: Matrix) -> Matrix:
     """ν' C⁻¹ ν over the measured entries whose variance is finite."""
-    mean, cov = miss.mean[:, None, None], miss.cov[..., None]
-    kept = (observed > 0) & jnp.isfinite(diagonal(cov))
-    V = whiten(jnp.where(kept & tr(kept), cov, eye(len(cov), cov)))[0]
-    return squares(tr(mm(V, jnp.where(kept, mean, 0))))
+    nu, C = innovation.mean[:, None, None], innovation.cov[..., None]
+    kept = (observed > 0) & jnp.isfinite(diagonal(C))
+    V = whiten(jnp.where(kept & tr(kept), C, eye(len(C), C)))[0]
+    return squares(tr(mm(V, jnp.where(kept, nu, 0))))
 
 
 @compiled

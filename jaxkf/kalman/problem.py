@@ -1,63 +1,134 @@
-"""A model and a series, made ready for the passes over time."""
+"""A model and a series, checked and made ready for a solver."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from jaxkf.core import tuning
 from jaxkf.core.linalg import Matrix
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps
 from jaxkf.data.arrays import as_array
 from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import check_even, check_order
-from jaxkf.kalman.model import Diagonal, StateSpaceModel, check_steps, full_shape, prior_of
-from jaxkf.kalman.start import (
-    Moments,
-    advance,
-    into_and_out,
-    make_diffuse,
-    natural_scale,
-    proper_prior,
+from jaxkf.kalman import diffuse
+from jaxkf.kalman.accuracy import Accuracy, diagnose
+from jaxkf.kalman.matrices import dense
+from jaxkf.kalman.model import (
+    MEASUREMENT,
+    TRANSITION,
+    StateSpaceModel,
+    check_steps,
+    full_shape,
+    prior_of,
 )
-from jaxkf.kalman.step import Covariance
-from jaxkf.kalman.system import Affine, measurement_of, needs_roots, transition_of
+from jaxkf.kalman.prior import make_diffuse, natural_scale, proper_prior
+from jaxkf.kalman.step import Affine, Cov, Moments, log_likelihood, predict
+from jaxkf.kalman.system import affine_of, into_and_out, needs_roots
 
-Method = Literal["auto", "sequential", "parallel"]
 
-# On an accelerator, a series this long leaves a sequential loop waiting on its launches.
-_LONG = 2048
+class System(NamedTuple):
+    """A model whose values have been checked. Its matrices are structured, but for `first`."""
+
+    transition: Affine
+    first: Affine
+    """The transition into the first step."""
+    onward: Affine
+    """The transition out of each step."""
+    measurement: Affine
+    prior: Moments
+    """Without the diffuse states."""
+    scales: diffuse.Scales
+    status: Status
+
+    @staticmethod
+    def of(model: StateSpaceModel, roots: bool) -> "System":
+        """Check a model. With `roots`, every covariance carries its square root."""
+        transition, transition_status = affine_of(model, TRANSITION, roots)
+        measurement, measurement_status = affine_of(model, MEASUREMENT, roots)
+        first, onward = into_and_out(transition)
+        prior, prior_status = proper_prior(model, first)
+        mask = prior_of(model).masks(len(prior.x))[0]
+        scale = natural_scale(transition, measurement) if mask.any() else jnp.zeros_like(prior.x)
+        status = first_failure(transition_status, measurement_status, prior_status)
+        return System(
+            transition, first, onward, measurement, prior, diffuse.Scales(scale, mask), status
+        )
 
 
 class Steps(NamedTuple):
-    """What each step reads. Here A, c and Q of row t lead *out of* step t."""
+    """What each step reads. Here A, c and Q of row t lead *out of* step t.
 
-    A: Matrix
+    A, H and the covariances are structured matrices, until a solver makes them `dense`.
+    """
+
+    A: Any
     c: Matrix
-    Q: Covariance
-    H: Matrix
-    R: Covariance
+    Q: Cov
+    H: Any
+    R: Cov
     y: Matrix
     """The measurement less its offset, and 0 where it is missing."""
     observed: Matrix
 
+    @property
+    def covariance_inputs(self) -> tuple[Any, ...]:
+        """A, Q, H, R and `observed`, which are all that the covariances depend on."""
+        return self.A, self.Q, self.H, self.R, self.observed
+
+
+class Likelihood(NamedTuple):
+    """The log-likelihood that a solver found, and what is needed to judge it."""
+
+    value: Matrix
+    accuracy: Accuracy
+    e: Matrix
+    """The whitened innovations."""
+    collinear: Matrix
+    """1 if the value is lost to nearly collinear diffuse states."""
+
+    @staticmethod
+    def of(
+        accuracy: Accuracy, e: Matrix, observed: Matrix
+    ) -> tuple["Likelihood", diffuse.Posterior]:
+        """Sum up a forward pass. It also gives what the data say of the diffuse states."""
+        posterior, residuals = diffuse.solve(diffuse.as_rows(e), len(e))
+        value = log_likelihood(accuracy.pivots, observed, residuals) + posterior.log_volume
+        lost = diffuse.likelihood_lost(posterior, observed.sum((0, 1))).astype(value.dtype)
+        accuracy = accuracy._replace(floor=accuracy.floor.max(0))
+        return Likelihood(value, accuracy, e[..., -1:, :], lost), posterior
+
 
 class Problem(NamedTuple):
-    """The steps and the first predicted state, with what reporting on them needs."""
+    """The steps and the first predicted state, with the system and the series that they are of."""
 
     steps: Steps
     start: Moments
-    measurement: Affine
+    system: System
     z: Matrix
-    scale: Matrix | None
-    """The natural size of each state, if any is diffuse."""
-    units: Matrix | None
-    """The same, for the diffuse states alone."""
     status: Status
-    diagonal: bool
-    """Whether the measurements' noises are declared independent."""
+
+    @staticmethod
+    def of(model: StateSpaceModel, z: Array, roots: bool = False) -> "Problem":
+        """Check a model and a series, and lay them out. float32 always carries roots."""
+        m = check_steps(model, len(z) if z.ndim else 0, f"z of shape {z.shape}").m
+        z, observed, z_status = checked_measurements(z.reshape(*series_shape(z, m), 1, 1))
+        system = System.of(model, roots or needs_roots(z))
+        start = (
+            predict(system.prior, system.first) if prior_of(model).at == "before" else system.prior
+        )
+        start = make_diffuse(start, system.scales)
+        H, d, R = system.measurement
+        steps = Steps(*system.onward, H, R, observed * (z - d), observed)
+        return Problem(steps, start, system, z, first_failure(system.status, z_status))
+
+    def judge(self, likelihood: Likelihood, resolution: float) -> Status:
+        """The status after a forward pass, for data whose relative rounding is `resolution`."""
+        H, observed = dense(self.steps.H), self.steps.observed
+        status = diagnose(likelihood.accuracy, likelihood.e, H, self.z, observed, resolution)
+        return first_failure(
+            self.status, status, failure(Cause.COLLINEAR, likelihood.collinear.any())
+        )
 
 
 def as_measurements(z: Any) -> tuple[Any, float]:
@@ -82,15 +153,6 @@ def check_spacing(model: StateSpaceModel, index: Any, stack: int = 0, name: str 
         (check_order if varies else check_even)(index, name)
 
 
-def choose(method: Method, steps: int) -> str:
-    """The way to run the covariance recursion: "guarded" is parallel, or sequential if it fails."""
-    if method not in ("auto", "sequential", "parallel"):
-        raise ValueError(f'method must be "auto", "sequential" or "parallel"; got {method!r}.')
-    if method != "auto":
-        return method
-    return "guarded" if tuning.should_run_in_parallel(steps, 1) else "sequential"
-
-
 def series_shape(z: Array, m: int) -> tuple[int, int]:
     """Check the shape of a series of m measurements a step."""
     if not (z.ndim == 2 and z.shape[1] == m or z.ndim == 1 and m == 1):
@@ -108,34 +170,3 @@ def checked_measurements(z: Matrix) -> tuple[Matrix, Matrix, Status]:
     observed = jnp.isfinite(z)
     status = failure(Cause.INFINITE, jnp.isinf(z).any((-3, -2, -1)), "z")
     return jnp.where(observed, z, 0), observed.astype(z.dtype), in_steps(status)
-
-
-def scales(
-    model: StateSpaceModel, transition: Affine, measurement: Affine
-) -> tuple[Matrix | None, Matrix | None]:
-    """The natural size of every state and of the diffuse ones, if there are any."""
-    diffuse = prior_of(model).masks(transition.matrix.shape[-2])[0]
-    if not diffuse.any():
-        return None, None
-    scale = natural_scale(transition, measurement)
-    return scale, scale[np.flatnonzero(diffuse)]
-
-
-def prepare(model: StateSpaceModel, z: Array, roots: bool = False) -> Problem:
-    """Check a model and a series, and lay them out. float32 always carries roots."""
-    m = check_steps(model, len(z) if z.ndim else 0, f"z of shape {z.shape}").m
-    z, observed, z_status = checked_measurements(z.reshape(*series_shape(z, m), 1, 1))
-    roots = roots or needs_roots(z)
-    transition, transition_status = transition_of(model, roots)
-    measurement, measurement_status = measurement_of(model, roots)
-    first, (A, c, Q) = into_and_out(transition)
-    proper, prior_status = proper_prior(model, first)
-    scale, units = scales(model, transition, measurement)
-    prior = prior_of(model)
-    start = advance(proper, first) if prior.at == "before" else proper
-    start = make_diffuse(start, prior.masks(len(start.x))[0], scale)
-    H, d, R = measurement
-    steps = Steps(A, c, Q, H, R, observed * (z - d), observed)
-    status = first_failure(transition_status, measurement_status, prior_status, z_status)
-    diagonal = isinstance(model.R, Diagonal) and model.U is None
-    return Problem(steps, start, measurement, z, scale, units, status, diagonal)

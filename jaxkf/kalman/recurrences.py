@@ -11,15 +11,10 @@ from jax import lax
 from jaxkf.core import tuning
 from jaxkf.core.linalg import Matrix, mm, tr
 from jaxkf.core.transforms import select
+from jaxkf.kalman.matrices import varies
 
 Carry = TypeVar("Carry")
 T = TypeVar("T")
-
-# On an accelerator, so that kernels fuse across steps and the counter needs fewer of its own.
-_UNROLLED_STEPS = 4
-# The steps that a parallel scan takes in turn. It then does at most half as much work again as
-# the leanest scan, and launches about as many kernels.
-_RUN = 16
 
 
 def lanes_of(*trees: Any) -> int:
@@ -36,7 +31,7 @@ def scan(
     step: Callable[[Carry, T], tuple[Carry, Any]], carry: Carry, arrays: T, reverse: bool = False
 ) -> tuple[Carry, Any]:
     """`lax.scan` over the arrays that have a time axis; the others are the same at each step."""
-    varying, constant = eqx.partition(arrays, lambda a: a.ndim > 3)
+    varying, constant = eqx.partition(arrays, varies)
     return lax.scan(
         lambda carry, now: step(carry, eqx.combine(now, constant)),
         widen(carry, lanes_of(carry, arrays)),
@@ -53,31 +48,38 @@ def prefixes(combine: Callable[[T, T], T], steps: T, reverse: bool = False) -> T
     must be finite on zeros, which stand in where there is nothing to combine.
     """
     each, count = jax.tree.map, len(jax.tree.leaves(steps)[0])
-    runs, order = -(-count // _RUN), -1 if reverse else 1
+    run = tuning.PARALLEL_RUN
+    runs, order = -(-count // run), -1 if reverse else 1
 
     def cut(a: Matrix) -> Matrix:
-        a = jnp.pad(a[::order], [(0, -count % _RUN)] + [(0, 0)] * (a.ndim - 1))
-        return a.reshape(runs, _RUN, *a.shape[1:]).swapaxes(0, 1)
+        a = jnp.pad(a[::order], [(0, -count % run)] + [(0, 0)] * (a.ndim - 1))
+        return a.reshape(runs, run, *a.shape[1:]).swapaxes(0, 1)
 
-    def led_by(totals: T, distance: Any, found: T) -> T:
+    def led_by(totals: T, distance: Any, partial: T) -> T:
         """Each run's results, after the total of the run that lies `distance` before it."""
         led = (jnp.arange(runs) >= distance)[:, None, None, None]
         earlier = each(lambda a: jnp.where(led, a[jnp.arange(runs) - distance], 0), totals)
-        earlier = each(lambda a, like: jnp.broadcast_to(a, like.shape), earlier, found)
-        return select(led, combine(earlier, found), found)
+        earlier = each(lambda a, like: jnp.broadcast_to(a, like.shape), earlier, partial)
+        return select(led, combine(earlier, partial), partial)
 
     steps = each(cut, steps)
     first, rest = each(lambda a: a[0], steps), each(lambda a: a[1:], steps)
-    totals, found = lax.scan(lambda total, step: (combine(total, step), total), first, rest)
-    found = each(lambda a, last: jnp.concatenate([a, last[None]]), found, totals)
+    totals, partial = lax.scan(lambda total, step: (combine(total, step), total), first, rest)
+    partial = each(lambda a, last: jnp.concatenate([a, last[None]]), partial, totals)
     doublings = (runs - 1).bit_length()
     totals = lax.fori_loop(0, doublings, lambda i, totals: led_by(totals, 1 << i, totals), totals)
-    found = led_by(totals, 1, found)
-    return each(lambda a: lax.collapse(a.swapaxes(0, 1), 0, 2)[:count][::order], found)
+    partial = led_by(totals, 1, partial)
+    return each(lambda a: lax.collapse(a.swapaxes(0, 1), 0, 2)[:count][::order], partial)
 
 
 def recur(
-    F: Matrix, u: Matrix, x: Matrix, *, parallel: bool, reverse: bool = False, both: bool = False
+    F: Matrix,
+    u: Matrix,
+    x: Matrix,
+    *,
+    parallel: bool = False,
+    reverse: bool = False,
+    both: bool = False,
 ) -> tuple[Matrix, Matrix]:
     """Run x ← F x + u, or with `both` x ← F x F' + u. Returns the last x and x before each step.
 

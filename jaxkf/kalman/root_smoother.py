@@ -23,13 +23,12 @@ from jaxtyping import Array
 from jaxkf.core.fast_primal import fast_primal
 from jaxkf.core.linalg import Matrix, eye, join, mm, squares, symmetric, tr, triangularize, whiten
 from jaxkf.core.precision import eps
-from jaxkf.kalman.forward import covariance_inputs
+from jaxkf.kalman.matrices import BlockDiagonal, dense
 from jaxkf.kalman.model import StateSpaceModel, prior_of
-from jaxkf.kalman.problem import Steps, prepare
+from jaxkf.kalman.prior import natural_scale
+from jaxkf.kalman.problem import Problem, Steps
 from jaxkf.kalman.recurrences import recur, scan
-from jaxkf.kalman.start import first_row, in_last_column, natural_scale, proper_prior
-from jaxkf.kalman.step import Covariance
-from jaxkf.kalman.system import transition_of
+from jaxkf.kalman.step import Cov, as_mean, innovation
 
 
 class _Link(NamedTuple):
@@ -53,17 +52,15 @@ def smooth_by_roots(model: StateSpaceModel, z: Array) -> tuple[Matrix, Matrix, M
 
     All are given the unknown starting values.
     """
-    problem, transition = prepare(model, z, roots=True), transition_of(model, True)[0]
-    first, prior = first_row(transition), prior_of(model)
-    P0, identity = proper_prior(model, first)[0].P, eye(len(first.matrix), z)
-    scale = natural_scale(transition, problem.measurement)
+    steps, start, system, _, _ = Problem.of(model, z, roots=True)
+    (A, _, Q), P0, identity = system.first, system.prior.P, eye(len(start.x), z)
+    scale = natural_scale(system.transition, system.measurement)
     # The first covariance is passed as terms, since their sum would round away the small ones.
-    terms = [(first.matrix, P0), (identity, first.noise)]
-    terms = terms if prior.at == "before" else [(identity, P0)]
-    if problem.scale is not None:
-        root = identity * scale * prior.masks(len(scale))[0][:, None]
-        terms.append((identity, Covariance(root**2, root)))
-    return _smooth(problem.steps, problem.start.x, terms, scale)
+    terms = [(A, P0), (identity, Q)] if prior_of(model).at == "before" else [(identity, P0)]
+    if system.scales.diffuse.any():
+        root = identity * scale * system.scales.diffuse[:, None]
+        terms.append((identity, Cov(root**2, root)))
+    return _smooth(dense(steps), start.x, terms, scale)
 
 
 def _regular(rows: Matrix, scale: Matrix) -> Matrix:
@@ -72,51 +69,45 @@ def _regular(rows: Matrix, scale: Matrix) -> Matrix:
     return eps(rows) ** 0.75 * size * eye(len(rows), rows)
 
 
-def _root(noise: Covariance) -> Matrix:
-    assert noise.root is not None
-    return lax.stop_gradient(noise.root)
-
-
-def _mapped(W: Matrix, root: Matrix, cov: Matrix, fast: bool) -> Matrix:
-    """W cov W'. Its value comes from the root, which keeps a singular covariance singular."""
-    mapped = mm(W, root)
+def _mapped(inverse: Matrix, root: Matrix, cov: Matrix, fast: bool) -> Matrix:
+    """The covariance in whitened coordinates. Its value comes from the root, which keeps it singular."""
+    mapped = mm(inverse, root)
     value = mm(mapped, tr(mapped))
-    return value if fast else value + mm(W, cov - lax.stop_gradient(cov), tr(W))
+    return value if fast else value + mm(inverse, cov - lax.stop_gradient(cov), tr(inverse))
 
 
-def _first(
-    terms: list[tuple[Matrix, Covariance]], scale: Matrix, fast: bool
-) -> tuple[Matrix, Matrix]:
+def _first(terms: list[tuple[Matrix, Cov]], scale: Matrix, fast: bool) -> tuple[Matrix, Matrix]:
     """S and P of the first step, whose covariance is the sum of A C A' over the terms (A, C)."""
-    rows = join([mm(A, _root(C)) for A, C in terms])
+    terms = [(A, C._replace(root=lax.stop_gradient(C.root))) for A, C in terms]
+    rows = join([mm(A, C.root) for A, C in terms])
     factor = triangularize(join([rows, _regular(rows, scale)]), len(rows))
-    W = factor.whitening()[0]
-    return factor.L, jnp.asarray(sum(_mapped(mm(W, A), _root(C), C.cov, fast) for A, C in terms))
-
-
-def _block_diagonal(a: Matrix, b: Matrix) -> Matrix:
-    corner = jnp.zeros((len(a), b.shape[1], 1), a.dtype)
-    return join([join([a, corner]), join([jnp.zeros((len(b), a.shape[1], 1), a.dtype), b])], -3)
+    inverse = factor.whitening()[0]
+    return factor.L, jnp.asarray(
+        sum(_mapped(mm(inverse, A), C.root, C.cov, fast) for A, C in terms)
+    )
 
 
 @fast_primal
 def _smooth(
-    steps: Steps, x: Matrix, terms: list[tuple[Matrix, Covariance]], scale: Matrix, *, fast: bool
+    steps: Steps, x: Matrix, terms: list[tuple[Matrix, Cov]], scale: Matrix, *, fast: bool
 ) -> tuple[Matrix, Matrix, Matrix, Matrix]:
     m, n = steps.H.shape[-3:-1]
     identity = eye(n, x)
 
     def forward(carry: tuple[Matrix, Matrix], now: Any) -> tuple[tuple[Matrix, Matrix], Any]:
         (S, P), (A, Q, H, R, observed) = carry, now
+        Q, R = (noise._replace(root=lax.stop_gradient(noise.root)) for noise in (Q, R))
         # The measurement and the next state together, as maps of ε and of the noises.
         loading = mm(join([observed * H, A], -3), S)
-        extra = _regular(join([loading[m:], _root(Q)]), scale)
+        extra = _regular(join([loading[m:], Q.root]), scale)
         extra = join([jnp.zeros((m, n, 1), S.dtype), extra], -3)
-        root = _block_diagonal(observed * _root(R), _root(Q))
+        root = BlockDiagonal((observed * R.root, Q.root)).dense()
         factor = triangularize(join([loading, root, extra]), m + n)
-        W = factor.whitening()[0]
-        loading = mm(W, loading)
-        noise = _mapped(W, root, _block_diagonal(observed * R.cov * tr(observed), Q.cov), fast)
+        inverse = factor.whitening()[0]
+        loading = mm(inverse, loading)
+        noise = _mapped(
+            inverse, root, BlockDiagonal((observed * R.cov * tr(observed), Q.cov)).dense(), fast
+        )
         joint = mm(loading, P, tr(loading[:m])) + noise[:, :m]
         # What is left to whiten and to condition on is slight, but it has a derivative.
         V = whiten(joint[:m] + eye(m, P) * (1 - observed))[0]
@@ -124,9 +115,9 @@ def _smooth(
         B, D = join([-gain, identity]), join([V, jnp.zeros((m, n, 1), P.dtype)])
         F, S_next = mm(B, loading), factor.L[m:, m:]
         P_next = symmetric(mm(F, P, tr(F)) + mm(B, noise, tr(B)))
-        G = mm(factor.L[m:, :m] + mm(S_next, gain), W[:m, :m])
+        G = mm(factor.L[m:, :m] + mm(S_next, gain), inverse[:m, :m])
         link = _Link(S, P, mm(V, loading[:m]), D, F, B, noise)
-        return (S_next, P_next), (link, G, mm(V, W[:m, :m]))
+        return (S_next, P_next), (link, G, mm(V, inverse[:m, :m]))
 
     def backward(later: tuple[Matrix, ...], link: _Link) -> tuple[tuple[Matrix, ...], Any]:
         (N_next, M_next, of_error_next, of_score_next), (S, P, H, D, F, B, noise) = later, link
@@ -146,17 +137,15 @@ def _smooth(
     # Room for what a derivative keeps of each step is made even when this smoother is not
     # needed, so the steps are computed again instead.
     lean = (lambda step: step) if fast else lambda step: jax.checkpoint(step, prevent_cse=False)
-    links, G, V = scan(lean(forward), _first(terms, scale, fast), covariance_inputs(steps))[1]
+    links, G, V = scan(lean(forward), _first(terms, scale, fast), steps.covariance_inputs)[1]
     cov, cross, of_score = scan(lean(backward), (0 * identity,) * 4, links, reverse=True)[1]
-
-    y, c = (in_last_column(a, x.shape[-2]) for a in (steps.y, steps.c))
 
     def predict(x: Matrix, now: Any) -> tuple[Matrix, tuple[Matrix, Matrix]]:
         A, c, H, y, G, V = now
-        innovation = y - mm(H, x)
-        return mm(A, x) + c + mm(G, innovation), (x, mm(V, innovation))
+        nu = innovation(x, H, y)
+        return mm(A, x) + as_mean(c, x) + mm(G, nu), (x, mm(V, nu))
 
-    predicted, e = scan(predict, x, (steps.A, c, steps.H, y, G, V))[1]
+    predicted, e = scan(predict, x, (steps.A, steps.c, steps.H, steps.y, G, V))[1]
     drive = mm(tr(links.H), e)
-    later = recur(links.F, drive, jnp.zeros_like(x), parallel=False, reverse=True)[1]
+    later = recur(links.F, drive, jnp.zeros_like(x), reverse=True)[1]
     return predicted + mm(of_score, drive + mm(tr(links.F), later)), cov, cross, e

@@ -21,32 +21,31 @@ from jaxkf.core.status import (
     raise_failure,
 )
 from jaxkf.data.arrays import optional_array
+from jaxkf.kalman.matrices import dense
 from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of, sizes
-from jaxkf.kalman.problem import Method, as_series, series_shape
+from jaxkf.kalman.problem import System, as_series, series_shape
 from jaxkf.kalman.recurrences import recur
 from jaxkf.kalman.smoother import smooth
-from jaxkf.kalman.start import first_row, into_and_out, proper_prior
-from jaxkf.kalman.system import (
-    Affine,
-    checked,
-    checked_covariance,
-    measurement_of,
-    transition_of,
-)
+from jaxkf.kalman.solvers.choose import Method
+from jaxkf.kalman.step import Affine
+from jaxkf.kalman.system import checked, checked_covariance, into_and_out
 
 
 def simulate(
     model: StateSpaceModel, steps: int, *, key: Any, start: Any = None, throw: bool = True
 ) -> tuple[Float[Array, "steps n"], Float[Array, "steps m"]]:
-    """Draw the states and the measurements of `steps` steps.
+    """Draw a series of states and measurements from a model.
 
     Args:
         model: the model.
-        steps: T.
+        steps: T, the length of the series.
         key: a PRNG key.
         start: (n,), a known state to take the place of the prior, and so on the step before the
             first unless the prior has at="first". A model with diffuse states needs it.
         throw: raise `NumericalError` on failure; otherwise the result is NaN.
+
+    Returns:
+        The states, (T, n), and the measurements, (T, m).
 
     >>> import jax, jaxkf as kf
     >>> model = kf.StateSpaceModel(A=2, H=1, Q=0, R=1, P0="diffuse")
@@ -69,10 +68,26 @@ def sample_posterior(
     method: Method = "auto",
     throw: bool = True,
 ) -> Float[Array, "*samples T n"]:
-    """Draw a whole path of the states given the measurements: (T, n), or (samples, T, n).
+    """Draw whole paths of the states, given the measurements.
 
-    The other arguments are those of `log_likelihood`. A draw has a derivative where Q, R and P0
-    are positive definite.
+    A draw has a derivative where Q, R and P0 are positive definite.
+
+    Args:
+        model: the model.
+        z: (T, m), or (T,) where m = 1. NaN marks a missing entry.
+        key: a PRNG key.
+        samples: how many paths to draw. By default it is one, with no axis of its own.
+        method: as in `log_likelihood`.
+        throw: raise `NumericalError` on failure; otherwise the result is NaN.
+
+    Returns:
+        The states, (T, n) or (samples, T, n).
+
+    >>> import jax, jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=0, P0="diffuse")
+    >>> paths = kf.sample_posterior(model, [1.0, None, 4.0], key=jax.random.key(0), samples=5)
+    >>> paths.shape, paths[:, -1, 0].round(3)
+    ((5, 3, 1), array([4., 4., 4., 4., 4.]))
     """
     z, resolution = as_series(model, z)
     samples = None if samples is None else check_count(samples, "samples", most=limits.DRAWS)
@@ -92,22 +107,18 @@ def _perturbed(
     model: StateSpaceModel, key: Array, steps: int
 ) -> tuple[Matrix, Affine, Affine, Status]:
     """A draw of the prior's proper part, and the two maps with draws of noise in their offsets."""
-    keys = iter(jax.random.split(key, 3))
+    system, keys = System.of(model, roots=False), jax.random.split(key, 3)
 
-    def noisy(affine: Affine, loading: str, noise: str) -> Affine:
-        draw = _draw(
-            next(keys), checked_covariance(getattr(model, noise), noise, False)[0].cov, steps
-        )
+    def noisy(affine: Affine, key: Array, loading: str, noise: str) -> Affine:
+        cov = checked_covariance(getattr(model, noise), noise, False)[0].cov
+        draw = _draw(key, cov.dense(), steps)
         if getattr(model, loading) is not None:
             draw = mm(checked(getattr(model, loading), loading)[0], draw)
-        return affine._replace(offset=affine.offset + draw)
+        return dense(affine._replace(offset=affine.offset + draw))
 
-    transition, transition_status = transition_of(model, False)
-    measurement, measurement_status = measurement_of(model, False)
-    (x, P), prior_status = proper_prior(model, first_row(transition))
-    status = first_failure(transition_status, measurement_status, prior_status)
-    x += _draw(next(keys), P.cov)
-    return x, noisy(transition, "W", "Q"), noisy(measurement, "U", "R"), status
+    x = system.prior.x + _draw(keys[0], system.prior.P.cov)
+    transition = noisy(system.transition, keys[1], "W", "Q")
+    return x, transition, noisy(system.measurement, keys[2], "U", "R"), system.status
 
 
 @compiled
@@ -130,7 +141,7 @@ def _simulate(
     first, (A, c, _) = into_and_out(transition)
     if prior.at == "before":
         x = mm(first.matrix, x) + first.offset
-    states = recur(A, c, x, parallel=False)[1]
+    states = recur(A, c, x)[1]
     z = mm(H, states) + d
     status = first_failure(status, failure(Cause.OVERFLOW, ~jnp.isfinite(z)))
     return nan_unless(status.ok, (states[..., 0, 0], z[..., 0, 0])), status
@@ -148,11 +159,10 @@ def _sample(
         # model is a draw from the posterior (Durbin and Koopman, 2002).
         x, transition, measurement, status = _perturbed(model, key, T)
         c, d = transition.offset[..., 0, 0], measurement.offset[..., 0, 0]
-        found = smooth(
-            model.replace(x0=x[:, 0, 0], state_offset=c, measurement_offset=d), z, **options
-        )
-        status = first_failure(status, found.status, failure(Cause.DIFFUSE, found.diffuse))
-        return nan_unless(status.ok, found.mean), status
+        moved = model.replace(x0=x[:, 0, 0], state_offset=c, measurement_offset=d)
+        smoothed = smooth(moved, z, **options)
+        status = first_failure(status, smoothed.status, failure(Cause.DIFFUSE, smoothed.diffuse))
+        return nan_unless(status.ok, smoothed.mean), status
 
     if samples is None:
         return draw(key)

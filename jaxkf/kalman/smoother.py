@@ -1,7 +1,10 @@
-"""Each state given the whole series."""
+"""Each state given the whole series.
 
-import functools
-from typing import Any, NamedTuple
+With the filtered x and P, the smoothed mean is x + P A' r and its covariance P − P A' N A P.
+"""
+
+import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,35 +14,47 @@ from jaxkf.core.linalg import Matrix, diagonal, mm, symmetric, tr
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.core.transforms import repair, with_derivative
-from jaxkf.kalman import diffuse, wide
-from jaxkf.kalman.backward import backward, curvatures, scores
-from jaxkf.kalman.batches import over_series
+from jaxkf.kalman import diffuse
+from jaxkf.kalman.backward import Backward, Kept, TwoPassQuery
 from jaxkf.kalman.filter import States
-from jaxkf.kalman.forward import Factors, Gains, cut, forward
-from jaxkf.kalman.gradient import Evidence, evidence
-from jaxkf.kalman.likelihood import status_of
 from jaxkf.kalman.model import StateSpaceModel
-from jaxkf.kalman.problem import Method, Steps, as_series, choose, prepare
+from jaxkf.kalman.problem import Likelihood, Problem, Steps, as_series
 from jaxkf.kalman.root_smoother import smooth_by_roots
-from jaxkf.kalman.start import Moments
-from jaxkf.kalman.step import Covariance
+from jaxkf.kalman.solvers.choose import Method, solve
+from jaxkf.kalman.solvers.interface import Answer, Query, Recursion
+from jaxkf.kalman.step import Cov, Gain, Moments
 
 
 class SmootherResult(States):
-    """Each state given all the measurements: `mean` (T, n) and `cov` (T, n, n)."""
+    """Each state given all the measurements: `mean` (T, n) and `cov` (T, n, n).
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=0, P0="diffuse")
+    >>> kf.kalman_smoother(model, [1.0, None, 4.0]).cov.ravel().round(3) + 0
+    array([0. , 0.5, 0. ])
+    """
 
     cross_cov: Float[Array, "pairs n n"]
     """Row t is Cov(x[t+1], x[t])."""
     log_likelihood: Float[Array, ""]
+    """The log-density of the whole series."""
     status: Status
+    """Why the numbers are NaN, if they are."""
 
 
 def kalman_smoother(
     model: StateSpaceModel, z: Any, *, method: Method = "auto", throw: bool = True
 ) -> SmootherResult:
-    """Estimate each state from all the measurements.
+    """Estimate each state from all the measurements, before its step and after it.
 
-    The arguments are those of `log_likelihood`.
+    Args:
+        model: the model.
+        z: (T, m), or (T,) where m = 1. NaN marks a missing entry.
+        method: as in `log_likelihood`.
+        throw: raise `NumericalError` on failure. Otherwise the result holds NaN and a status.
+
+    Returns:
+        The smoothed states, their lag-one covariances and the log-likelihood.
 
     >>> import jaxkf as kf
     >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=0, P0="diffuse")
@@ -52,109 +67,74 @@ def kalman_smoother(
     return result
 
 
-class _Smoothed(NamedTuple):
-    """Both passes, given the unknown starting values."""
-
-    evidence: Evidence
-    solution: diffuse.Solution
-    moments: tuple[Matrix, Matrix, Matrix]
-    """The means, the covariances and the lag-one covariances."""
-    cancelled: Matrix
-    """1 if the covariances lost too many digits or, under a derivative, if that did."""
-
-
-@over_series
-def _run(steps: Steps, start: Moments, *, method: str, diagonal: bool, fast: bool) -> _Smoothed:
-    plain = functools.partial(_both_passes, start=start, method=method, fast=fast)
-    if not (fast and diagonal and wide.pays(steps)):
-        return plain(steps)
-    few = wide.collapse(steps, start)
-    found = plain(few.steps)
-    return wide.if_sound(steps, few, found, lambda: plain(steps), found.cancelled.any())
-
-
-def _both_passes(steps: Steps, start: Moments, method: str, fast: bool) -> _Smoothed:
-    cut_steps, T = cut(steps, method, fast), len(steps.y)
-
-    def of_gains(table: Gains) -> Any:
-        return table.health, (*table.factors[:2], table.filtered, diagonal(table.predicted.cov))
-
-    passed = forward(cut_steps, start, method, of_gains, lambda found: (found.filtered, found.e))
-    (health, kept), (x, e) = passed.outputs
-
-    def covariance_half(N: Covariance, block: Any) -> tuple[Covariance, Any]:
-        now, ((K, V, P, predicted), _, _) = block
-        factors = Factors.of(now, K, V)
-        first, each = curvatures(N, now.H, factors, method)
-        lag = mm(now.A, P)
-        pull = mm(each, lag)
-        cov = symmetric(P - mm(tr(lag), pull))
-        cross = mm(now.A, cov) - mm(now.Q.cov, pull)
-        cancelled = _cancelled(lag, each, cov, predicted)
-        if not fast:
-            cancelled = jnp.maximum(cancelled, _derivatives_cancelled(cov, predicted, now.Q.cov))
-        return first, (factors, lag, cov, cross, cancelled)
-
-    def mean_half(r: Matrix, block: Any, table: Any) -> tuple[Matrix, Any]:
-        (now, (_, x, e)), (factors, lag, *covariances) = block, table
-        first, each = scores(r, now.H, factors, e, method)
-        return first, (x + tr(mm(tr(each), lag)), *covariances)
-
-    back = backward(covariance_half, mean_half, cut_steps, start, (kept, x, e), passed.reused, T)
-    *moments, cancelled = back.outputs
-    return _Smoothed(*evidence(health, e, steps.observed), tuple(moments), cancelled.max(0))
+def smooth(
+    model: StateSpaceModel, z: Array, *, method: Method, resolution: float
+) -> SmootherResult:
+    """The smoother, for arrays that are already in one dtype."""
+    problem = Problem.of(model, z)
+    likelihood, answer = solve(problem.steps, problem.start, query=Smoother(), method=method)
+    (posterior, moments, cancelled), scales = answer, problem.system.scales
+    mix = posterior.mix
+    x, P, cross, mix = repair((*moments, mix), cancelled.any(), _by_roots, model, z, mix)
+    posterior, cross = posterior._replace(mix=mix), cross[:-1]
+    states = diffuse.marginal(x, P, posterior, scales)
+    if scales.diffuse.any():
+        mixed = diffuse.mixed(x, posterior)
+        flat = jnp.isinf(states.cov.diagonal(axis1=1, axis2=2))[..., None, None]
+        cross += diffuse.added_covariance(mixed[1:], mixed[:-1])
+        cross = jnp.where(flat[1:] | tr(flat[:-1]), 0, cross)
+    lost = diffuse.lost_despite_data(posterior, problem.steps.observed, (x, P))
+    status = first_failure(problem.judge(likelihood, resolution), lost)
+    value = likelihood.value.reshape(())
+    result = SmootherResult(states.mean, states.cov, cross[..., 0], value, status)
+    return nan_unless(status.ok, result)
 
 
-def _cancelled(lag: Matrix, N: Matrix, cov: Matrix, predicted: Matrix) -> Matrix:
-    lag, N, cov, predicted = lax.stop_gradient((lag, N, cov, predicted))
-    error = eps(N) * tr(mm(tr(jnp.sqrt(jnp.abs(diagonal(N)))), jnp.abs(lag))) ** 2
-    allowed = eps(N) ** 0.6 * (jnp.abs(diagonal(cov)) + eps(N) * predicted)
-    return (error > allowed).any((0, 1), keepdims=True)[0].astype(N.dtype)
-
-
-def _derivatives_cancelled(cov: Matrix, predicted: Matrix, Q: Matrix) -> Matrix:
-    """1 if a prediction is so wide that the filter's derivatives cancel, unlike its values."""
-    narrow = lax.stop_gradient(jnp.abs(diagonal(cov)) + diagonal(Q))
-    lost = eps(cov) * lax.stop_gradient(predicted) > eps(cov) ** 0.6 * narrow
-    return lost.any((0, 1), keepdims=True)[0].astype(cov.dtype)
+_compiled = compiled(smooth)
 
 
 def _by_roots(model: StateSpaceModel, z: Array, mix: Matrix) -> tuple[Matrix, ...]:
     """The moments again, and the posterior of δ with a derivative that is as accurate."""
     x, P, cross, e = smooth_by_roots(model, z)
-    return x, P, cross, with_derivative(mix, diffuse.solve(diffuse.as_rows(e), len(e)).mix)
+    return x, P, cross, with_derivative(mix, diffuse.solve(diffuse.as_rows(e), len(e))[0].mix)
 
 
-def smooth(
-    model: StateSpaceModel, z: Array, *, method: Method, resolution: float
-) -> SmootherResult:
-    """The smoother, for arrays that are already in one dtype."""
-    problem = prepare(model, z)
-    found = _run(
-        problem.steps, problem.start, method=choose(method, len(z)), diagonal=problem.diagonal
-    )
-    mix = found.solution.mix
-    x, P, cross, mix = repair(
-        (*found.moments, mix), found.cancelled.any(), _by_roots, model, z, mix
-    )
-    solution = found.solution._replace(mix=mix)
-    states = diffuse.marginal(x, P, solution, problem.scale, problem.units)
-    cross = cross[:-1]
-    if problem.scale is not None:
-        mixed = diffuse.mixed(x, solution)
-        flat = jnp.isinf(states.cov.diagonal(axis1=1, axis2=2))[..., None, None]
-        cross = jnp.where(
-            flat[1:] | tr(flat[:-1]), 0, cross + diffuse.spread(mixed[1:], mixed[:-1])
-        )
-    status = status_of(problem, found.evidence, resolution)
-    if problem.scale is not None:
-        status = first_failure(
-            status, diffuse.lost_despite_data(solution, problem.steps.observed, (x, P))
-        )
-    value = found.evidence.log_likelihood.reshape(())
-    return nan_unless(
-        status.ok, SmootherResult(states.mean, states.cov, cross[..., 0], value, status)
-    )
+@dataclasses.dataclass(frozen=True)
+class Smoother(TwoPassQuery):
+    """Asks for the means, covariances and lag-one covariances, given the unknown starting values.
 
+    Beside them come the posterior of those values, and 1 if the subtraction lost too many digits.
+    """
 
-_compiled = compiled(smooth)
+    differentiated: bool = False
+
+    def answer(self, solver: Recursion, steps: Steps, start: Moments) -> Answer:
+        history = solver.forward(steps, start, self.keep)
+        likelihood, posterior = Likelihood.of(history.accuracy, history.means.e, steps.observed)
+        *moments, cancelled = self.backward(solver, steps, start, history)[1]
+        return likelihood, (posterior, tuple(moments), cancelled.max(0))
+
+    def under_derivative(self) -> Query:
+        return Smoother(differentiated=True)
+
+    def keep(self, predicted: Cov, gain: Gain) -> Kept:
+        return Kept(gain.K, gain.V, gain.P.cov, diagonal(predicted.cov))
+
+    def from_N(self, at: Backward, kept: Kept, N: Matrix) -> tuple[Matrix, ...]:
+        A, Q, NAP = at.steps.A, at.steps.Q.cov, mm(N, at.AP)
+        cov = symmetric(kept.P - mm(tr(at.AP), NAP))
+        cancelled = self._cancelled(*lax.stop_gradient((at.AP, N, cov, kept.predicted, Q)))
+        return cov, mm(A, cov) - mm(Q, NAP), cancelled.any((0, 1), keepdims=True).astype(N.dtype)
+
+    def from_r(self, at: Backward, part: Any, r: Matrix, e: Matrix, smoothed: Any) -> Any:
+        return smoothed, *part
+
+    def _cancelled(self, AP: Matrix, N: Matrix, cov: Matrix, predicted: Matrix, Q: Matrix) -> Array:
+        """Which smoothed variances are small beside the rounding of their terms."""
+        variances, tolerated = jnp.abs(diagonal(cov)), eps(N) ** 0.6
+        error = eps(N) * tr(mm(tr(jnp.sqrt(jnp.abs(diagonal(N)))), jnp.abs(AP))) ** 2
+        cancelled = error > tolerated * (variances + eps(N) * predicted)
+        if self.differentiated:
+            # Under a wide prediction the filter's derivatives cancel, though its values do not.
+            cancelled |= eps(N) * predicted > tolerated * (variances + diagonal(Q))
+        return cancelled

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core import checks, quaternions
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.linalg import stacked_mm
+from jaxkf.core.linalg import diagonal, eye, symmetric, tr
 from jaxkf.core.ownership import owned
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Cause, Status, failure, first_failure
@@ -19,7 +19,7 @@ from jaxkf.data.arrays import optional_array, own_array
 from jaxkf.data.labels import entry_names
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.smoother import kalman_smoother
-from jaxkf.mixture.full import Factored, variances_of
+from jaxkf.kalman.step import Affine, Cov, Moments, update
 from jaxkf.motion.layout import Layout, Pose
 
 # ℓ, the length of a bend as a share of the path.
@@ -39,6 +39,11 @@ class Via(Record):
             whole or not at all.
         cov: how far the path may miss: (n, n) for all the points, or (V, n, n). By default it
             may not.
+
+    >>> import jaxkf as kf
+    >>> via = kf.Via([0.5, 1.0], [[0.2, 0.1], [0.4, float("nan")]])
+    >>> via.value.shape
+    (2, 2)
     """
 
     phase: Any
@@ -60,16 +65,14 @@ class Via(Record):
 
 def _observe(prior: Gaussian, value: Array, cov: Array, given: Array) -> tuple[Gaussian, Array]:
     """Condition on the given entries of a noisy value; also whether that was possible."""
-    both = given[..., :, None] & given[..., None, :]
-    total = jnp.where(both, prior.cov + cov, np.eye(value.shape[-1], dtype=value.dtype))
-    W, pivots = Factored.of(total)
-    K = stacked_mm(jnp.where(given[..., None, :], prior.cov, 0), W.mT, W)
-    rest = jnp.eye(value.shape[-1], dtype=value.dtype) - K
-    after = stacked_mm(rest, prior.cov, rest.mT) + stacked_mm(K, cov, K.mT)
+    x, P, z, observed = (a[..., None, None] for a in (prior.mean, prior.cov, value, given))
+    noise, observed = Cov(cov[..., None]), observed.astype(z.dtype)
+    measurement = Affine(eye(value.shape[-1], z), jnp.zeros_like(z), noise)
+    (x, P), gain, _ = update(Moments(x, Cov(P[..., 0])), measurement, z, observed)
     # An entry that is given exactly keeps no variance, not even from rounding.
-    exact = given & (variances_of(cov) == 0)
-    after = jnp.where(exact[..., :, None] | exact[..., None, :], 0, (after + after.mT) / 2)
-    return Gaussian(prior.mean + jnp.matvec(K, value - prior.mean), after), (pivots > 0).all(-1)
+    exact = observed * (diagonal(noise.cov) == 0) > 0
+    after = jnp.where(exact | tr(exact), 0, symmetric(P.cov))
+    return Gaussian(x[..., 0, 0], after[..., 0]), (gain.pivots > 0).all()
 
 
 def _offsets(path: Gaussian, via: Via, layout: Layout) -> tuple[tuple[Array, ...], Status]:
@@ -107,27 +110,27 @@ def bend(path: Gaussian, via: Via, layout: Layout) -> tuple[tuple[Array, Array],
         return (path.mean, path.cov), status
     S, n, _ = path.cov.shape
     h, typical = 1 / (S - 1), path.cov.mean(0)
-    # The wish to stay on the path is a measurement of zero, into which each point is merged.
-    wishes = Gaussian(
+    # Pseudo-measurements of zero hold the bend near the path. Each point is merged into one.
+    pseudo = Gaussian(
         jnp.zeros((S, n), typical.dtype), (path.cov + _LEAST * typical) * (_LENGTH / h)
     )
 
-    def merge(wishes: Gaussian, point: tuple[Array, ...]) -> tuple[Gaussian, Array]:
+    def merge(pseudo: Gaussian, point: tuple[Array, ...]) -> tuple[Gaussian, Array]:
         at, *measurement = point
-        merged, possible = _observe(jax.tree.map(lambda a: a[at], wishes), *measurement)
-        return jax.tree.map(lambda a, b: a.at[at].set(b), wishes, merged), possible
+        merged, possible = _observe(jax.tree.map(lambda a: a[at], pseudo), *measurement)
+        return jax.tree.map(lambda a, b: a.at[at].set(b), pseudo, merged), possible
 
-    wishes, possible = lax.scan(merge, wishes, points)
+    pseudo, possible = lax.scan(merge, pseudo, points)
     blocks = lambda *rows: np.kron(rows, np.eye(n)).astype(typical.dtype)  # noqa: E731
     model = StateSpaceModel(
         A=blocks([1, 1], [0, 1]),
         W=blocks([1], [1]),
         Q=typical * (h / _LENGTH) ** 3,
         H=blocks([1, 0]),
-        R=wishes.cov,
+        R=pseudo.cov,
         P0="diffuse",
     )
-    smoothed = kalman_smoother(model, wishes.mean, method="sequential")
+    smoothed = kalman_smoother(model, pseudo.mean, method="sequential")
     status = first_failure(status, failure(Cause.CLASH, ~possible, "via.phase"), smoothed.status)
     return (layout.move(path.mean, smoothed.mean[:, :n]), _narrowed(path.cov, points)), status
 

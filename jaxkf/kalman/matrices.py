@@ -1,0 +1,80 @@
+"""Matrices that know their structure, and whether they vary in time.
+
+Their arrays are laid out as `jaxkf.core.linalg` wants them: (rows, columns, lanes) if constant,
+with time before that if not. A solver uses the structure that it can, and asks `dense` for the rest.
+"""
+
+import abc
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkf.core.linalg import Matrix, eye
+
+T = TypeVar("T")
+
+
+class Structured(eqx.Module):
+    """A matrix that stores only the entries that its structure leaves free."""
+
+    @abc.abstractmethod
+    def dense(self) -> Matrix:
+        """All the entries, as one array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the dense array."""
+        return jax.eval_shape(type(self).dense, self).shape
+
+    @property
+    def varies(self) -> bool:
+        """Whether the matrix differs from step to step."""
+        return any(map(varies, jax.tree.leaves(self)))
+
+
+class Dense(Structured):
+    """A matrix with no known structure."""
+
+    entries: Matrix
+
+    def dense(self) -> Matrix:
+        return self.entries
+
+
+class DiagonalMatrix(Structured):
+    """A square matrix that is zero off its diagonal, which is stored as a column."""
+
+    diagonal: Matrix
+
+    def dense(self) -> Matrix:
+        return eye(self.diagonal.shape[-3], self.diagonal) * self.diagonal
+
+
+class BlockDiagonal(Structured):
+    """Square blocks along the diagonal, as a sum of components has. Each may vary in time."""
+
+    blocks: tuple[Matrix, ...]
+
+    def dense(self) -> Matrix:
+        ends = np.cumsum([block.shape[-2] for block in self.blocks])
+        first, *others = (
+            jnp.pad(
+                a, [(0, 0)] * (a.ndim - 3) + [(end - a.shape[-2], ends[-1] - end)] * 2 + [(0, 0)]
+            )
+            for a, end in zip(self.blocks, ends, strict=True)
+        )
+        return sum(others, first)
+
+
+def varies(array: Any) -> bool:
+    """Whether an array has a time axis."""
+    return array.ndim > 3
+
+
+def dense(tree: T) -> T:
+    """The tree with an array in place of each structured matrix."""
+    structured = lambda node: isinstance(node, Structured)  # noqa: E731
+    return jax.tree.map(lambda a: a.dense() if structured(a) else a, tree, is_leaf=structured)

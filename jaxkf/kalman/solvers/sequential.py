@@ -1,0 +1,31 @@
+"""The plain scan: the reference for every other solver, and the one that JAX differentiates."""
+
+import dataclasses
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkf.core import tuning
+from jaxkf.kalman.matrices import varies
+from jaxkf.kalman.problem import Steps
+from jaxkf.kalman.solvers.interface import History, Keep, Means, Recursion, assess
+from jaxkf.kalman.step import Affine, Moments, Update, predict, update
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequential(Recursion):
+    """One update and one prediction for each step, in order."""
+
+    def forward(self, steps: Steps, start: Moments, keep: Keep) -> History:
+        varying, constant = eqx.partition(steps, varies)
+
+        def step(predicted: Moments, row: Steps) -> tuple[Moments, tuple[Moments, Update]]:
+            A, c, Q, H, R, y, observed = eqx.combine(row, constant)
+            updated = update(predicted, Affine(H, jnp.zeros_like(y), R), y, observed)
+            return predict(updated.moments, Affine(A, c, Q)), (predicted, updated)
+
+        _, (predicted, updated) = lax.scan(step, start, varying, unroll=tuning.unrolled_steps())
+        accuracy, _ = assess(steps, predicted.P, updated.gain)
+        means = Means(predicted.x, updated.moments.x, updated.e)
+        return History(accuracy, keep(predicted.P, updated.gain), means)
