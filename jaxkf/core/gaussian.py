@@ -12,11 +12,18 @@ LOG_2PI = math.log(2 * math.pi)
 
 
 class Gaussian(Record):
-    """A normal distribution, or a stack of them along leading axes."""
+    """A normal distribution, or a stack of them along leading axes.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> low, high = kf.Gaussian(np.array([10.0]), np.array([[4.0]])).interval(0.95)
+    >>> low.round(2), high.round(2)
+    (array([6.08]), array([13.92]))
+    """
 
     mean: Float[Array, "*stack d"]
+    """The mean."""
     cov: Float[Array, "*stack n n"]
-    """n is d, except for a pose, whose quaternion varies in only three directions."""
+    """The covariance. n is d, except for a pose, whose quaternion varies in only three directions."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", owned(self.mean))
@@ -31,7 +38,14 @@ class Gaussian(Record):
     def interval(
         self, level: float = 0.95
     ) -> tuple[Float[Array, "*stack d"], Float[Array, "*stack d"]]:
-        """The lower and upper ends of each entry's central interval."""
+        """The central interval of each entry.
+
+        Args:
+            level: the probability that the interval holds, between 0 and 1.
+
+        Returns:
+            The lower ends and the upper ends, each shaped like `mean`.
+        """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
         half = NormalDist().inv_cdf(0.5 + level / 2) * self.std

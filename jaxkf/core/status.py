@@ -19,20 +19,44 @@ T = TypeVar("T")
 
 
 class NumericalError(ValueError, ArithmeticError):
-    """The numbers given admit no answer, or none at the working precision."""
+    """The numbers given admit no answer, or none at the working precision.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=1, R=1, P0=1)
+    >>> try:
+    ...     kf.kalman_filter(model, [1.0, float("inf")])
+    ... except kf.NumericalError as error:
+    ...     print(error)
+    z holds infinity at step 1. Mark a missing measurement with NaN.
+    """
 
 
 class ConvergenceWarning(UserWarning):
-    """An iteration stopped before it converged."""
+    """An iteration stopped before it converged. To make that an error:
+
+    >>> import warnings, jaxkf as kf
+    >>> warnings.simplefilter("error", kf.ConvergenceWarning)
+    """
 
 
 class IdentificationWarning(UserWarning):
-    """The data cannot determine a parameter, so its estimate is arbitrary."""
+    """The data cannot determine a parameter, so its estimate is arbitrary. To silence that:
+
+    >>> import warnings, jaxkf as kf
+    >>> warnings.simplefilter("ignore", kf.IdentificationWarning)
+    """
 
 
 # Programs may keep these numbers, so a new cause goes at the end.
 class Cause(enum.IntEnum):
-    """Why a computation failed."""
+    """Why a computation failed. `Status.message` says it in words, with the remedy.
+
+    >>> import jaxkf as kf
+    >>> model = kf.StateSpaceModel(A=1, H=1, Q=-1, R=1, P0=1)
+    >>> status = kf.kalman_filter(model, [1.0, 2.0], throw=False).status
+    >>> print(status.cause == kf.Cause.NOT_SEMIDEFINITE)
+    True
+    """
 
     OK = 0
     NOT_FINITE = enum.auto()
@@ -171,10 +195,6 @@ class Status(eqx.Module, Exact):
         """The cause and the remedy in words; of a batch, those of its first failure."""
         return self._described()
 
-    def at(self, index: Any) -> "Status":
-        """The same failure at another step or row."""
-        return Status(jnp.where((np.arange(8) == 1) & ~self.ok, jnp.int32(index), self.code))
-
     def _described(self, array: str | None = None) -> str:
         codes = to_host(self.code).reshape(-1, 8)
         member = int(np.argmax(codes[:, 0] != 0))
@@ -210,6 +230,11 @@ def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
     failed, code = jnp.isfinite(index), encode(cause, 0, name, not name)
     position = jnp.where(failed, index, 0).astype(jnp.int32)
     return Status(jnp.where(failed, jnp.where(np.arange(8) == 1, position, code), 0))
+
+
+def at_index(status: Status, index: Any) -> Status:
+    """The same failure at another step or row."""
+    return Status(jnp.where((np.arange(8) == 1) & ~status.ok, jnp.int32(index), status.code))
 
 
 def in_steps(status: Status) -> Status:

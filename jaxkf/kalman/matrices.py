@@ -1,7 +1,7 @@
 """Matrices that know their structure, and whether they vary in time.
 
 Their arrays are laid out as `jaxkf.core.linalg` wants them: (rows, columns, lanes) if constant,
-with time before that if not. A solver uses the structure that it can, and asks `dense` for the rest.
+and with time first if not. A solver uses what structure it can, and asks `dense` for the rest.
 """
 
 import abc

@@ -49,7 +49,8 @@ class Prior(Record):
 
     >>> import jaxkf as kf
     >>> prior = kf.Prior(diffuse=[True, False], stationary=[False, True])
-    >>> model = kf.StateSpaceModel(A=[[1, 0], [0, 0.5]], H=[[1, 1]], Q=[[1, 0], [0, 1]], R=0, P0=prior)
+    >>> A, Q = [[1, 0], [0, 0.5]], kf.Diagonal([1, 1])
+    >>> model = kf.StateSpaceModel(A=A, H=[[1, 1]], Q=Q, R=0, P0=prior)
     """
 
     cov: Any

@@ -15,6 +15,7 @@ from jaxkf.core.status import (
     Cause,
     NumericalError,
     Status,
+    at_index,
     failure,
     first_failure,
     nan_unless,
@@ -190,7 +191,7 @@ def _as_first(moments: Moments, now: OnlineInternals) -> Moments:
 
 
 def _failed_here(now: OnlineInternals, *statuses: Status) -> Status:
-    return first_failure(now.status, first_failure(*statuses).at(now.step))
+    return first_failure(now.status, at_index(first_failure(*statuses), now.step))
 
 
 @compiled

@@ -70,7 +70,7 @@ def _regular(rows: Matrix, scale: Matrix) -> Matrix:
 
 
 def _mapped(inverse: Matrix, root: Matrix, cov: Matrix, fast: bool) -> Matrix:
-    """The covariance in whitened coordinates. Its value comes from the root, which keeps it singular."""
+    """The covariance in whitened coordinates. Taken from the root, it stays singular."""
     mapped = mm(inverse, root)
     value = mm(mapped, tr(mapped))
     return value if fast else value + mm(inverse, cov - lax.stop_gradient(cov), tr(inverse))

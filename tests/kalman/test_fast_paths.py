@@ -8,7 +8,6 @@ from dense import close, random_model
 
 import jaxkf as kf
 from jaxkf.core import tuning
-from jaxkf.kalman import gradient
 
 
 def plain(model, z):
@@ -46,9 +45,9 @@ def with_gradient(f):
 @pytest.mark.parametrize("history", ["kept", "computed again", "chosen by the gaps"])
 def test_value_and_gradient_through_blocks(history, monkeypatch):
     if history != "kept":
-        monkeypatch.setattr(gradient, "_SMALL_HISTORY", 0)
+        monkeypatch.setattr(tuning, "SMALL_HISTORY", 0)
     if history == "computed again":
-        monkeypatch.setattr(gradient, "_LARGE_HISTORY", 0)
+        monkeypatch.setattr(tuning, "LARGE_HISTORY", 0)
     jax.clear_caches()
     ours, theirs = with_gradient(kf.log_likelihood), with_gradient(plain)
     for model, z in long_series(0), random_model(1, T=1009, gaps=0.1):

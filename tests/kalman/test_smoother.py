@@ -59,24 +59,17 @@ def test_singular_predicted_covariance(method):
 
 
 def test_both_backward_passes_agree(monkeypatch):
-    monkeypatch.setattr(smoother, "_cancelled", lambda lag, *_: jnp.ones_like(lag[0, :1, :1]))
-    monkeypatch.setattr(smoother, "backward", _spoiled(smoother.backward))
+    def spoiled(self, at, part, r, e, smoothed):
+        """The usual pass gives zeros and reports it, so that only the other can give the answer."""
+        cov, cross, cancelled = part
+        return 0 * smoothed, 0 * cov, 0 * cross, jnp.ones_like(cancelled)
+
+    monkeypatch.setattr(smoother.Smoother, "from_r", spoiled)
     jax.clear_caches()
     model, z = random_model(4, varying=VARYING)
     matches_dense(model, z, "sequential", 1e-12)
     matches_dense(model.replace(U=0 * model.U, P0=0 * model.P0), z, "sequential")
     jax.clear_caches()
-
-
-def _spoiled(backward):
-    """The usual pass with its moments zeroed, so that only the other can give the answer."""
-
-    def run(*args):
-        found = backward(*args)
-        *moments, cancelled = found.outputs
-        return found._replace(outputs=(*(0 * a for a in moments), cancelled))
-
-    return run
 
 
 TRACK = kf.StateSpaceModel(

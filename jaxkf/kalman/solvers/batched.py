@@ -38,6 +38,8 @@ class InGroups(Solver):
     size: int
 
     def solve(self, query: Query, steps: Steps, start: Moments) -> Answer:
+        if lanes_of(steps, start) <= self.size:
+            return self.inner.solve(query, steps, start)
         given, shared = (steps, start), []
         rows = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0) if a.shape[-1] > 1 else None, given)
 
