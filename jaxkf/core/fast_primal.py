@@ -15,7 +15,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkf.core import tuning
 from jaxkf.core.programs import Program, get_program
@@ -80,6 +80,13 @@ def _run(task: Any, fast: bool, *leaves: Any) -> Any:
 
 def _evaluate(*leaves: Any, task: Any, **_: Any) -> list[Any]:
     return jax.tree.leaves(get_program(_run, (task, True), leaves).run(*leaves))
+
+
+def _lower(*leaves: Any, task: Any, **_: Any) -> list[Any]:
+    # JAX drops the dead code of a program before it lowers it, but cannot see into a primitive.
+    closed = get_program(_run, (task, True), leaves).run.trace(*leaves).jaxpr
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    return jax.core.eval_jaxpr(live, closed.consts, *leaves)
 
 
 def _shapes(*arrays: Any, task: Any, **_: Any) -> list[Any]:
@@ -153,7 +160,7 @@ def _define(name: str, batch: Callable[..., Any]) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(_evaluate)
     primitive.def_abstract_eval(_shapes)
-    mlir.register_lowering(primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+    mlir.register_lowering(primitive, mlir.lower_fun(_lower, multiple_results=True))
     ad.primitive_jvps[primitive] = _differentiate
     batching.primitive_batchers[primitive] = batch
     return primitive

@@ -23,7 +23,7 @@ class Gaussian(Record):
     mean: Float[Array, "*stack d"]
     """The mean."""
     cov: Float[Array, "*stack n n"]
-    """The covariance. n is d, except for a pose, whose quaternion varies in only three directions."""
+    """The covariance. n is d, except that a pose's quaternion varies in only three directions."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", owned(self.mean))

@@ -232,9 +232,9 @@ def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
     return Status(jnp.where(failed, jnp.where(np.arange(8) == 1, position, code), 0))
 
 
-def at_index(status: Status, index: Any) -> Status:
-    """The same failure at another step or row."""
-    return Status(jnp.where((np.arange(8) == 1) & ~status.ok, jnp.int32(index), status.code))
+def at_step(status: Status, step: Any) -> Status:
+    """The same failure, at a given time step."""
+    return in_steps(Status(jnp.where((np.arange(8) == 1) & ~status.ok, step, status.code)))
 
 
 def in_steps(status: Status) -> Status:

@@ -54,17 +54,16 @@ class DiagonalMatrix(Structured):
 
 
 class BlockDiagonal(Structured):
-    """Square blocks along the diagonal, as a sum of components has. Each may vary in time."""
+    """Blocks along the diagonal, as a sum of components has. Each may vary in time."""
 
     blocks: tuple[Matrix, ...]
 
     def dense(self) -> Matrix:
-        ends = np.cumsum([block.shape[-2] for block in self.blocks])
+        shapes = np.array([block.shape[-3:-1] for block in self.blocks])
+        margins = np.stack([shapes.cumsum(0) - shapes, shapes.sum(0) - shapes.cumsum(0)], -1)
         first, *others = (
-            jnp.pad(
-                a, [(0, 0)] * (a.ndim - 3) + [(end - a.shape[-2], ends[-1] - end)] * 2 + [(0, 0)]
-            )
-            for a, end in zip(self.blocks, ends, strict=True)
+            jnp.pad(block, [(0, 0)] * varies(block) + margin.tolist() + [(0, 0)])
+            for block, margin in zip(self.blocks, margins, strict=True)
         )
         return sum(others, first)
 

@@ -28,7 +28,7 @@ class Diagonal(Record):
     >>> import jaxkf as kf
     >>> model = kf.StateSpaceModel(A=1, H=[[1], [1]], Q=1, R=kf.Diagonal([1, 4]), P0="diffuse")
     >>> model.R.variances.tolist()
-    [1, 4]
+    [1.0, 4.0]
     """
 
     variances: Any

@@ -15,7 +15,7 @@ from jaxkf.core.status import (
     Cause,
     NumericalError,
     Status,
-    at_index,
+    at_step,
     failure,
     first_failure,
     nan_unless,
@@ -191,7 +191,7 @@ def _as_first(moments: Moments, now: OnlineInternals) -> Moments:
 
 
 def _failed_here(now: OnlineInternals, *statuses: Status) -> Status:
-    return first_failure(now.status, at_index(first_failure(*statuses), now.step))
+    return first_failure(now.status, at_step(first_failure(*statuses), now.step))
 
 
 @compiled

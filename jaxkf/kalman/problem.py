@@ -50,7 +50,7 @@ class System(NamedTuple):
         prior, prior_status = proper_prior(model, first)
         mask = prior_of(model).masks(len(prior.x))[0]
         scale = natural_scale(transition, measurement) if mask.any() else jnp.zeros_like(prior.x)
-        status = first_failure(transition_status, measurement_status, prior_status)
+        status = in_steps(first_failure(transition_status, measurement_status, prior_status))
         return System(
             transition, first, onward, measurement, prior, diffuse.Scales(scale, mask), status
         )

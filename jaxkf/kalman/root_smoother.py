@@ -82,9 +82,8 @@ def _first(terms: list[tuple[Matrix, Cov]], scale: Matrix, fast: bool) -> tuple[
     rows = join([mm(A, C.root) for A, C in terms])
     factor = triangularize(join([rows, _regular(rows, scale)]), len(rows))
     inverse = factor.whitening()[0]
-    return factor.L, jnp.asarray(
-        sum(_mapped(mm(inverse, A), C.root, C.cov, fast) for A, C in terms)
-    )
+    P = sum(_mapped(mm(inverse, A), C.root, C.cov, fast) for A, C in terms)
+    return factor.L, jnp.asarray(P)
 
 
 @fast_primal
@@ -105,9 +104,8 @@ def _smooth(
         factor = triangularize(join([loading, root, extra]), m + n)
         inverse = factor.whitening()[0]
         loading = mm(inverse, loading)
-        noise = _mapped(
-            inverse, root, BlockDiagonal((observed * R.cov * tr(observed), Q.cov)).dense(), fast
-        )
+        cov = BlockDiagonal((observed * R.cov * tr(observed), Q.cov)).dense()
+        noise = _mapped(inverse, root, cov, fast)
         joint = mm(loading, P, tr(loading[:m])) + noise[:, :m]
         # What is left to whiten and to condition on is slight, but it has a derivative.
         V = whiten(joint[:m] + eye(m, P) * (1 - observed))[0]

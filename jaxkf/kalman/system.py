@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxkf.core import checks
 from jaxkf.core.linalg import Matrix, mm, square_root, symmetric, tr
-from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps
+from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.kalman.matrices import Dense, DiagonalMatrix, Structured, dense, varies
 from jaxkf.kalman.model import Diagonal, StateSpaceModel, full_shape, rank
 from jaxkf.kalman.step import Affine, Cov
@@ -24,7 +24,7 @@ def checked(value: Array, name: str) -> tuple[Matrix, Status]:
     """A matrix or a vector of the model, as a matrix."""
     shape = full_shape(value, name)
     array, status = checks.finite(value.reshape(shape), name, rows=len(shape) > rank(name))
-    return array.reshape(*shape, *(1,) * (3 - rank(name))), in_steps(status)
+    return array.reshape(*shape, *(1,) * (3 - rank(name))), status
 
 
 def _checked_matrix(value: Any, name: str) -> tuple[Structured, Status]:
@@ -47,7 +47,7 @@ def checked_covariance(value: Any, name: str, roots: bool) -> tuple[Cov, Status]
         negative = failure(Cause.NOT_SEMIDEFINITE, (variances < 0).any(-1), name)
         cov = DiagonalMatrix(jnp.where(variances < 0, 1, variances)[..., None, None])
         root = jax.tree.map(jnp.sqrt, lax.stop_gradient(cov)) if roots else None
-        return Cov(cov, root), in_steps(first_failure(status, negative))
+        return Cov(cov, root), first_failure(status, negative)
     if isinstance(value, Structured):
         status = checks.covariance(value.dense()[..., 0], name)[1]
         cov = _unless_failed(jax.tree.map(symmetric, value), status)[0]
@@ -55,7 +55,7 @@ def checked_covariance(value: Any, name: str, roots: bool) -> tuple[Cov, Status]
         array, status = checks.covariance(value, name)
         cov = Dense(array[..., None])
     root = Dense(square_root(lax.stop_gradient(cov.dense()))) if roots else None
-    return Cov(cov, root), in_steps(status)
+    return Cov(cov, root), status
 
 
 def affine_of(model: StateSpaceModel, names: tuple[str, ...], roots: bool) -> tuple[Affine, Status]:
@@ -63,10 +63,12 @@ def affine_of(model: StateSpaceModel, names: tuple[str, ...], roots: bool) -> tu
     matrix, loading, noise, offset = (getattr(model, name) for name in names)
     matrix, status = _checked_matrix(matrix, names[0])
     noise, noise_status = checked_covariance(noise, names[2], roots)
+    status = first_failure(status, noise_status)
     if offset is None:
-        offset = jnp.zeros_like(jax.tree.leaves(matrix)[0], shape=matrix.shape[-3])
-    offset, offset_status = checked(offset, names[3])
-    status = first_failure(status, noise_status, offset_status)
+        offset = jnp.zeros_like(jax.tree.leaves(matrix)[0], shape=(matrix.shape[-3], 1, 1))
+    else:
+        offset, offset_status = checked(offset, names[3])
+        status = first_failure(status, offset_status)
     if loading is not None:
         (loading, loading_status), (cov, root) = checked(loading, names[1]), dense(noise)
         root = Dense(mm(lax.stop_gradient(loading), root)) if roots else None

@@ -5,9 +5,11 @@ it, and the next block has the same matrices and gaps, its results are used agai
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -48,14 +50,14 @@ class Steady(Recursion):
         (T, m, _, _), (n, _, lanes) = steps.y.shape, start.P.cov.shape
         size = T * query.history_size(n, m) * lanes * steps.y.dtype.itemsize
         keeping, recomputing = (
-            lambda solver=solver: query.answer(solver, steps, start)
+            functools.partial(query.answer, solver, steps, start)
             for solver in (self, dataclasses.replace(self, checkpoints=True))
         )
-        if size <= tuning.SMALL_HISTORY or self.length >= T:
-            return keeping()
-        if size > tuning.LARGE_HISTORY or not self.reuse:
-            return recomputing() if size > tuning.LARGE_HISTORY else keeping()
-        return lax.cond(self._same_gaps(steps).mean() > 0.5, recomputing, keeping)
+        if size > tuning.LARGE_HISTORY:
+            return recomputing()
+        if size > tuning.SMALL_HISTORY and self.reuse:
+            return lax.cond(_same_gaps(self._split(steps)).mean() > 0.5, recomputing, keeping)
+        return keeping()
 
     def forward(self, steps: Steps, start: Moments, keep: Keep) -> History:
         def covariances(P: Cov, block: Steps) -> tuple[Cov, Any]:
@@ -68,8 +70,9 @@ class Steady(Recursion):
             after, means = self.means(x, block, factors)
             return after, (accuracy, kept, means)
 
-        _, outputs, reused = self._sweep(covariances, means, start, steps, self._same_gaps(steps))
-        return History(*outputs, reused)
+        blocks = self._split(steps)
+        sweep = self._sweep(covariances, means, start, blocks, _same_gaps(blocks), len(steps.y))
+        return History(*sweep.outputs, ((blocks, *sweep.blocks[1:]), sweep.reused))
 
     def backward(
         self,
@@ -85,72 +88,79 @@ class Steady(Recursion):
             kept = keep(*_covariances(jax.tree.map(lambda a: a[0], first), now)[1])
             return covariances(N, (now, kept, means))
 
+        (blocks, reused), half = history.private, recomputed if self.checkpoints else covariances
         # A block has the gains of the next one if the next one used them again.
-        repeats, arrays = jnp.roll(history.private, -1), (steps, history.kept, history.means)
-        half = recomputed if self.checkpoints else covariances
-        return self._sweep(half, means, ends, arrays, repeats, reverse=True)[:2]
+        repeats = jnp.roll(reused, -1)
+        return self._sweep(half, means, ends, blocks, repeats, len(steps.y), reverse=True)[:2]
 
-    def _same_gaps(self, steps: Steps) -> Bool[Array, " blocks"]:
-        """Which blocks have the gaps of the block before."""
-        observed = jnp.pad(steps.observed, [(0, -len(steps.y) % self.length), *[(0, 0)] * 3])
-        blocks = observed.reshape(len(observed) // self.length, -1)
-        return (blocks == jnp.roll(blocks, 1, axis=0)).all(1)
+    def _split(self, steps: Steps) -> Steps:
+        """Each time axis as (blocks, length), padded with steps that measure nothing."""
+
+        def split(a: Matrix) -> Matrix:
+            padded = jnp.pad(a, [(0, -len(a) % self.length), *[(0, 0)] * 3])
+            return padded.reshape(-1, self.length, *a.shape[1:])
+
+        return jax.tree.map(lambda a: split(a) if varies(a) else a, steps)
 
     def _sweep(
         self,
         covariances: Callable[[Cov, Any], tuple[Cov, Any]],
         means: Callable[[Matrix, Any, Any], tuple[Matrix, Any]],
         start: Moments,
-        arrays: Any,
+        blocks: Any,
         repeats: Bool[Array, " blocks"],
+        T: int,
         reverse: bool = False,
-    ) -> tuple[Moments, Any, Bool[Array, " blocks"]]:
-        """Run both halves over the blocks; gives their ends, the outputs and the blocks reused.
+    ) -> "_Sweep":
+        """Run both halves over the blocks of T steps.
 
         `covariances(P, block)` gives the next P and a table, and `means(x, block, table)` the next
-        x and some outputs. Each array has a row for each step, or one for each block. `repeats`
-        says which blocks give the covariance half the same input as the last one visited.
+        x and some outputs. `repeats` says which blocks give the covariance half the same input as
+        the one visited before.
         """
-        count, steps = len(repeats), max(len(a) for a in jax.tree.leaves(arrays) if varies(a))
-        if count == 1:
-            P, table = covariances(start.P, arrays)
-            x, outputs = means(start.x, arrays, table)
-            return Moments(x, P), outputs, jnp.zeros(1, bool)
+        count, (varying, constant) = len(repeats), eqx.partition(blocks, varies)
         covariances, means = jax.jit(covariances), jax.jit(means)
 
-        def block(index: Any) -> Any:
-            rows = lambda a: _read(a, index, self.length if len(a) == steps else 1)  # noqa: E731
-            return jax.tree.map(lambda a: rows(a) if varies(a) else a, arrays)
-
-        def visit(carry: Any, now: tuple[Array, Array]) -> tuple[Any, Array]:
-            (state, x, outputs), (index, repeat) = carry, now
+        def visit(carry: Any, now: tuple[Array, Any, Array]) -> tuple[Any, Any]:
+            (state, x, outputs), (index, block, repeat) = carry, now
+            block = eqx.combine(block, constant)
 
             def compute(state: Any) -> Any:
-                after, table = covariances(state[0], block(index))
+                after, table = covariances(state[0], block)
                 return after, table, _unchanged(state[0], after)
 
-            reused = state[2] & repeat & self.reuse
+            reused = state[2] & repeat if self.reuse else jnp.array(False)
             state = only_if(~reused, compute, state) if self.reuse else compute(state)
-            x, output = means(x, block(index), state[1])
-            return (
-                state,
-                x,
-                jax.tree.map(lambda a, b: _write(a, b, index), outputs, output),
-            ), reused
+            x, output = means(x, block, state[1])
+            outputs = jax.tree.map(lambda a, b: _write(a, b, index), outputs, output)
+            return (state, x, outputs), (output, reused)
 
         def room(output: Any) -> Matrix:
-            return jnp.zeros(
-                (count if len(output) == 1 else steps, *output.shape[1:]), output.dtype
-            )
+            return jnp.zeros((count if len(output) == 1 else T, *output.shape[1:]), output.dtype)
 
-        first = jax.eval_shape(block, 0)
+        first = eqx.combine(jax.tree.map(lambda a: a[0], varying), constant)
         table = jax.tree.map(jnp.zeros_like, covariances.eval_shape(start.P, first)[1])
         outputs = jax.tree.map(room, means.eval_shape(start.x, first, table)[1])
         carry = (start.P, table, jnp.array(False)), start.x, outputs
-        (state, x, outputs), reused = lax.scan(
-            visit, carry, (jnp.arange(count), repeats), None, reverse
-        )
-        return Moments(x, state[0]), outputs, reused
+        each = jnp.arange(count), varying, repeats
+        (state, x, outputs), stacked = lax.scan(visit, carry, each, reverse=reverse)
+        return _Sweep(Moments(x, state[0]), outputs, *stacked)
+
+
+class _Sweep(NamedTuple):
+    """The outputs come in two layouts, so that neither is a copy. An unused one is not computed."""
+
+    ends: Moments
+    outputs: Any
+    """With a row for each step, or for each block where a block gave one row."""
+    blocks: Any
+    """The same, still in blocks."""
+    reused: Bool[Array, " blocks"]
+
+
+def _same_gaps(blocks: Steps) -> Bool[Array, " blocks"]:
+    """Which blocks have the gaps of the block before."""
+    return (blocks.observed == jnp.roll(blocks.observed, 1, axis=0)).all((1, 2, 3, 4))
 
 
 def _covariances(P: Cov, steps: Steps) -> tuple[Cov, tuple[Cov, Gain]]:
@@ -174,13 +184,6 @@ def _unchanged(before: Cov, after: Cov) -> Bool[Array, ""]:
         pivots = diagonal(before.root)
         same &= jnp.abs(diagonal(after.root) - pivots) <= tolerance * pivots
     return same.all()
-
-
-def _read(series: Matrix, index: Any, length: int) -> Matrix:
-    """One block of a series, with zeros past its end."""
-    if len(series) % length == 0:
-        return lax.dynamic_slice_in_dim(series, index * length, length)
-    return series.at[index * length + jnp.arange(length)].get(mode="fill", fill_value=0)
 
 
 def _write(series: Matrix, block: Matrix, index: Array) -> Matrix:
