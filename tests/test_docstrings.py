@@ -31,7 +31,7 @@ def faults(function, text):
         yield f"{function.__name__} has no Returns"
 
 
-@pytest.mark.parametrize("member", public())
+@pytest.mark.parametrize("member", list(public()))
 def test_docstring(member):
     text = inspect.cleandoc(member.__doc__)
     missing = [] if ">>>" in text else ["there is no example"]

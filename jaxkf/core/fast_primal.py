@@ -85,7 +85,7 @@ def _evaluate(*leaves: Any, task: Any, **_: Any) -> list[Any]:
 def _lower(*leaves: Any, task: Any, **_: Any) -> list[Any]:
     # JAX drops the dead code of a program before it lowers it, but cannot see into a primitive.
     closed = get_program(_run, (task, True), leaves).run.trace(*leaves).jaxpr
-    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    live = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)[0]
     return jax.core.eval_jaxpr(live, closed.consts, *leaves)
 
 

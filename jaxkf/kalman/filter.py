@@ -84,6 +84,7 @@ def kalman_filter(
 def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: float) -> FilterResult:
     problem = Problem.of(model, z)
     steps, scales, H = problem.steps, problem.system.scales, dense(problem.steps.H)
+    run: FilterPass
     likelihood, run = solve(steps, problem.start, query=Filter(), method=method)
     before, after = run.running or (run.posterior, run.posterior)
     filtered = diffuse.marginal(*run.filtered, after, scales)
@@ -134,7 +135,9 @@ class Filter(Query):
         return likelihood, run._replace(C=C, K=mm(run.K, collapse.projection))
 
 
-def _running_posteriors(solver: Recursion, e: Matrix) -> tuple[diffuse.Posterior, ...]:
+def _running_posteriors(
+    solver: Recursion, e: Matrix
+) -> tuple[diffuse.Posterior, diffuse.Posterior]:
     """What the whitened innovations say of δ, before each step and after it."""
     nothing = jnp.zeros((e.shape[-2], e.shape[-2] - 1, 1), e.dtype)
     counts = jnp.arange(1, len(e) + 1, dtype=e.dtype)[:, None, None, None]

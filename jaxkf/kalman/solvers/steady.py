@@ -72,7 +72,7 @@ class Steady(Recursion):
 
         blocks = self._split(steps)
         sweep = self._sweep(covariances, means, start, blocks, _same_gaps(blocks), len(steps.y))
-        return History(*sweep.outputs, ((blocks, *sweep.blocks[1:]), sweep.reused))
+        return History(*sweep.outputs)._replace(private=((blocks, *sweep.blocks[1:]), sweep.reused))
 
     def backward(
         self,
