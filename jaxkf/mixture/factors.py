@@ -1,223 +1,203 @@
-"""Components with covariances Λ Λ' + Ψ: TP-MFA (eqs. 53 to 63) and TP-MPPCA (64 to 68).
+"""Components with covariances Λ Λ' + Ψ: TP-MFA (equations 53 to 63) and TP-MPPCA (64 to 68).
 
-Nothing here forms a D × D matrix, but for `covs` and `adapt`. Of the samples' covariance S, the
-M-step needs only S B' and the diagonal, which `Moments.cov` holds side by side.
+Only `covs` and `adapt` form a D × D matrix. Of the samples' covariance S, the M-step needs only
+S B' and the diagonal, which `Statistics.cov` holds side by side.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxkf.core import checks
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, together
-from jaxkf.mixture import quadratic
+from jaxkf.mixture import low_rank, quadratic
 from jaxkf.mixture.base import for_each_sample
 from jaxkf.mixture.full import Factored, as_diagonal
 from jaxkf.mixture.gmm import Framed
-from jaxkf.mixture.low_rank import Woodbury, principal_loadings, projected, projected_product
-from jaxkf.mixture.moments import (
-    Expectation,
-    Moments,
-    Product,
-    combine,
-    mixing_weights,
-    normalize,
-    unless_empty,
-)
+from jaxkf.mixture.loop import Expectation
+from jaxkf.mixture.low_rank import Woodbury
 from jaxkf.mixture.partition import Partition
-from jaxkf.mixture.samples import Chunk, Samples, fold
-from jaxkf.mixture.shapes import as_weights, checked_weights, shaped
-from jaxkf.mixture.survey import Ridge
+from jaxkf.mixture.samples import Samples
+from jaxkf.mixture.scaling import Ridge
+from jaxkf.mixture.statistics import Statistics, log_weights, mixing_weights, unless_empty
+from jaxkf.mixture.validation import as_weights, with_shape
 
 
 class FactorMixture(Framed):
     """What `TPMFA` and `TPMPPCA` share."""
 
     means: Any
+    """The mean of each component in each frame, (K, P, D)."""
     loadings: Any
+    """Λ, which takes the d factors to the D columns, (K, P, D, d)."""
     noise: Any
+    """The diagonal of Ψ: (K, P, D) for a `TPMFA`, and (K, P) for a `TPMPPCA`."""
 
-    _needs = "n_factors"
+    _init_argument = "n_factors"
 
     def __init__(self, weights: Any, means: Any, loadings: Any, noise: Any) -> None:
         self.weights = as_weights(weights)
-        self.means = shaped(means, "means", (*self.weights.shape, "P", "D"), "weights")
+        self.means = with_shape(means, "means", (*self.weights.shape, "P", "D"), "weights")
         shape = self.means.shape
-        self.loadings = shaped(loadings, "loadings", (*shape, "d"), "means")
-        self.noise = shaped(noise, "noise", shape[:-1] if self._isotropic else shape, "means")
-
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        return self.means.shape[-2:]
+        self.loadings = with_shape(loadings, "loadings", (*shape, "d"), "means")
+        self.noise = with_shape(noise, "noise", shape[:-1] if self._isotropic else shape, "means")
 
     @property
     def n_factors(self) -> int:
+        """The number d of factors."""
         return self.loadings.shape[-1]
 
     @property
     def covs(self) -> Float[Array, "K P D D"]:
-        """Λ Λ' + Ψ (54)."""
+        """The covariances in full, Λ Λ' + Ψ (54)."""
         return _covs(self)
 
     def factors(self, X: Any, *, throw: bool = True) -> Gaussian:
-        """The factors given each sample (56), for every component and frame.
+        """Infer the factors behind each sample (56), for every component and frame.
 
-        For X of shape (N, P, D), the mean is (N, K, P, d) and the covariance (N, K, P, d, d).
+        Args:
+            X: the samples, (N, P, D).
+            throw: raise `NumericalError` on failure; otherwise the samples that failed give NaN.
+
+        Returns:
+            A `Gaussian` with `mean` (N, K, P, d) and `cov` (N, K, P, d, d).
         """
-        return for_each_sample(self, _posterior, X, None, throw)
-
-    def _count(self, D: int) -> int:
-        # Turning the factors changes nothing.
-        d = min(self.n_factors, D)
-        count = D * d - d * (d - 1) // 2 + (1 if self._isotropic else D)
-        return D + min(count, D * (D + 1) // 2)
+        return for_each_sample(self, _factors_given_samples, X, None, throw)
 
     @property
     def _psi(self) -> Float[Array, "K P D"]:
+        """The diagonal of Ψ, with an entry for each column."""
         noise = self.noise[..., None] if self._isotropic else self.noise
         return jnp.broadcast_to(noise, self.means.shape)
 
     @classmethod
     def _pooled(cls, variances: Float[Array, "K P D"]) -> Float[Array, "K P D"]:
-        """With one variance for all columns, (60) and (61) are (64) and (68)."""
+        """For MPPCA, the mean variance in every column, which turns (60), (61) into (64), (68)."""
         pooled = variances.mean(-1, keepdims=True) if cls._isotropic else variances
         return jnp.broadcast_to(pooled, variances.shape)
 
+    def _precompute(self) -> tuple[Woodbury, Array]:
+        return Woodbury.of(self.loadings, self._psi), ~(self._psi > 0).all((1, 2))
+
+    def _log_densities(self, cache: Woodbury, x: Array) -> Array:
+        """The densities in (57). The distance is a sum of squares, so nothing cancels."""
+        deviations = x - self.means[..., None]
+        z = cache.B @ deviations
+        rest = jnp.einsum("kpd,kpdc->kc", cache.precisions, (deviations - self.loadings @ z) ** 2)
+        return cache.log_peaks[:, None] - 0.5 * (rest + (z**2).sum((1, 2)))
+
+    def _statistics(self, cache: Woodbury, h: Array, x: Array) -> Statistics:
+        return low_rank.projected_statistics(cache.B, h, x)
+
+    def _outer(self, cache: Woodbury, a: Array, b: Array) -> Array:
+        return low_rank.projected_outer(cache.B, a, b)
+
+    def _regress(self, statistics: Statistics) -> tuple[Array, Array, Array]:
+        """The new Λ (60) and Ψ (61) before regularization, and the diagonal of S."""
+        woodbury = Woodbury.of(self.loadings, self._psi)
+        SB, variances = statistics.cov[..., :-1], statistics.cov[..., -1]
+        whitening = Factored.of(woodbury.factor_cov + woodbury.B @ SB).whitening
+        explained = SB @ whitening.mT
+        psi = self._pooled(variances - (explained**2).sum(-1))
+        return explained @ whitening, psi, self._pooled(variances)
+
+    def _maximize(self, statistics: Statistics, ridge: Ridge) -> tuple[Array, ...]:
+        loadings, psi, variances = self._regress(statistics)
+        psi = jnp.maximum(jnp.maximum(psi, 0) + (ridge.apply(variances) - variances), ridge.floor)
+        return statistics.mean, loadings, psi[..., 0] if self._isotropic else psi
+
+    def _has_full_rank(self, statistics: Statistics, ridge: Ridge) -> Array:
+        _, psi, variances = self._regress(statistics)
+        # Noise that comes from the ridge alone settles at a few times the ridge.
+        return (psi > 4 * ridge.negligible(variances)).all((1, 2))
+
     @classmethod
-    def _of(cls, weights: Array, means: Array, loadings: Array, psi: Array) -> Self:
-        return cls(weights, means, loadings, psi[..., 0] if cls._isotropic else psi)
-
-    def _woodbury(self) -> Woodbury:
-        return Woodbury.of(self.weights, self.means, self.loadings, self._psi)
-
-    def _in_full(self) -> tuple[Array, Array]:
-        return self.means, self.loadings @ self.loadings.mT + as_diagonal(self._psi)
-
-    def _checked(self, definite: bool = True) -> tuple[Self, Status]:
-        arrays, status = together(
-            checked_weights(self.weights),
-            checks.finite(self.means, "means", rows=True),
-            checks.finite(self.loadings, "loadings", rows=True),
-            checks.positive(self.noise, "noise"),
-        )
-        return type(self)(*arrays), status
-
-    def _shifted(self, offset: Float[Array, "P D"]) -> Self:
-        return eqx.tree_at(lambda m: m.means, self, self.means + offset)
-
-    def _logits(self) -> Callable[[Array], Array]:
-        return self._woodbury().logits
-
-    def _draw(self, key: Array, chosen: Array, features: Array | None) -> Array:
-        """Eq. 53."""
-        P, D = self.sample_shape
-        noise = jax.random.normal(key, (len(chosen), P, D + self.n_factors), self.means.dtype)
-        explained = (self.loadings[chosen] * noise[..., None, D:]).sum(-1)
-        return self.means[chosen] + explained + jnp.sqrt(self._psi)[chosen] * noise[..., :D]
-
-    @classmethod
-    def _first(cls, divide: Partition, samples: Samples, ridge: Ridge, n_factors: int) -> Self:
+    def _initial(cls, partition: Partition, samples: Samples, ridge: Ridge, n_factors: int) -> Self:
         if n_factors > (D := samples.centre.shape[-1]):
             raise ValueError(f"n_factors must be at most D = {D}; got {n_factors}.")
 
-        def scales(moments: Moments) -> Array:
-            variances = ridge.apply(cls._pooled(moments.cov[..., -1]))
-            return unless_empty(moments.mass, variances, ridge.variances)
+        def variances_from(statistics: Statistics) -> Array:
+            variances = ridge.apply(cls._pooled(statistics.cov[..., -1]))
+            return unless_empty(statistics.mass, variances, ridge.variances)
 
-        moments, loadings = principal_loadings(divide, samples, n_factors, scales)
-        # What the loadings leave, spread over the dimensions that they do not take.
-        left = (scales(moments) - cls._pooled((loadings**2).sum(-1))) * D / max(D - n_factors, 1)
-        psi = jnp.maximum(jnp.maximum(left, 1e-3 * scales(moments)), ridge.floor)
-        return cls._of(mixing_weights(moments.mass), moments.mean, loadings, psi)
+        parts, loadings = low_rank.principal_loadings(partition, samples, n_factors, variances_from)
+        variances = variances_from(parts)
+        # The variance that the loadings leave lies in the D − d directions that they do not span.
+        rest = (variances - cls._pooled((loadings**2).sum(-1))) * D / max(D - n_factors, 1)
+        psi = jnp.maximum(jnp.maximum(rest, 1e-3 * variances), ridge.floor)
+        noise = psi[..., 0] if cls._isotropic else psi
+        return cls(mixing_weights(parts.mass), parts.mean, loadings, noise)
 
-    def _product(self) -> Product:
-        return projected_product(self._woodbury().B)
+    def _draw(self, key: Array, components: Array, features: Array | None) -> Array:
+        """Equation 53."""
+        P, D = self.sample_shape
+        noise = jax.random.normal(key, (len(components), P, D + self.n_factors), self.means.dtype)
+        explained = (self.loadings[components] * noise[..., None, D:]).sum(-1)
+        return self.means[components] + explained + jnp.sqrt(self._psi)[components] * noise[..., :D]
 
-    def _expect(self, samples: Samples, ridge: Ridge) -> tuple[Expectation, Array]:
-        woodbury = self._woodbury()
+    def _component_parameters(self, D: int) -> int:
+        # A rotation of the factors changes nothing, and no covariance has more than a full one.
+        d = min(self.n_factors, D)
+        count = D * d - d * (d - 1) // 2 + (1 if self._isotropic else D)
+        return D + min(count, D * (D + 1) // 2)
 
-        def measure(chunk: Chunk) -> Expectation:
-            h, log_density = normalize(woodbury.logits(chunk.x))
-            moments = projected(h * chunk.weights, chunk.x, woodbury.B)
-            return Expectation(log_density @ chunk.weights, moments)
-
-        still, still_ridge = lax.stop_gradient((self, ridge))
-        merge = functools.partial(combine, product=projected_product(woodbury.B))
-        shapes = (), self.weights.shape, self.means.shape, (*self.means.shape, self.n_factors + 1)
-        zero, *moments = (jnp.zeros(shape, self.means.dtype) for shape in shapes)
-        found = quadratic.attempt(
-            functools.partial(woodbury.expect, samples),
-            functools.partial(fold, measure, samples, 2 * self.means.size, merge),
-            Expectation(zero, Moments(*moments)),
-            still._resolved(),
-            lambda moments: still._maximize(moments, still_ridge)._resolved(),
+    def _e_step(self, cache: Woodbury, samples: Samples, ridge: Ridge) -> Expectation:
+        model, fixed_ridge = lax.stop_gradient((self, ridge))
+        return quadratic.with_fallback(
+            lambda: cache.fused_e_step(log_weights(self.weights), self.means, samples),
+            functools.partial(super()._e_step, cache, samples, ridge),
+            model._fused_is_accurate(),
+            lambda statistics: model._m_step(statistics, fixed_ridge)._fused_is_accurate(),
         )
-        return found, ~(self._psi > 0).all((1, 2))
 
-    def _resolved(self) -> Array:
-        variances = (self.loadings**2).sum(-1) + self._psi
-        precisions = 1 / jnp.maximum(self._psi, 0)
-        return quadratic.reliable(self.weights, self.means, variances, precisions)
-
-    def _regressed(self, moments: Moments) -> tuple[Array, Array, Array]:
-        """Λ (60), Ψ (61), and the diagonal of S."""
-        woodbury, SB, S = self._woodbury(), moments.cov[..., :-1], moments.cov[..., -1]
-        # The factors' covariance given a sample is I − B Λ.
-        W = Factored.of(woodbury.cov + woodbury.B @ SB).W
-        half = SB @ W.mT
-        return half @ W, self._pooled(S - (half**2).sum(-1)), self._pooled(S)
-
-    def _maximize(self, moments: Moments, ridge: Ridge) -> Self:
-        loadings, psi, S = self._regressed(moments)
-        psi = jnp.maximum(psi, 0) + (ridge.apply(S) - S)
-        psi = jnp.maximum(psi, ridge.floor)
-        new, old = (moments.mean, loadings, psi), (self.means, self.loadings, self._psi)
-        arrays = map(functools.partial(unless_empty, moments.mass), new, old)
-        return self._of(mixing_weights(moments.mass), *arrays)
-
-    def _spread(self, moments: Moments, ridge: Ridge) -> Array:
-        _, psi, S = self._regressed(moments)
-        # Noise that only the ridge holds up settles at a few times the ridge.
-        return (psi > 4 * ridge.least(S)).all((1, 2))
+    def _fused_is_accurate(self) -> Array:
+        variances, precisions = (self.loadings**2).sum(-1) + self._psi, 1 / self._psi.clip(min=0)
+        return quadratic.is_accurate(self.weights, self.means, variances, precisions)
 
 
 class TPMFA(FactorMixture):
     """A mixture of factor analysers seen from P frames, for many dimensions and few samples.
 
-    `weights` is (K,), `means` (K, P, D), `loadings` (K, P, D, d), and `noise` (K, P, D) holds
-    the variances that the d factors leave.
+    Args:
+        weights: the probability of each component, (K,).
+        means: (K, P, D).
+        loadings: Λ, which takes the d factors to the D columns, (K, P, D, d).
+        noise: the variance that the factors leave in each column, (K, P, D).
 
-    >>> import numpy as np, jaxkf as kf
-    >>> X = np.random.default_rng(0).normal(size=(200, 1, 30))
-    >>> kf.TPMFA.init(X, n_components=2, n_factors=3).loadings.shape
-    (2, 1, 30, 3)
+    >>> import jaxkf as kf
+    >>> kf.TPMFA([1.0], [[[0.0, 0.0]]], [[[[1.0], [2.0]]]], noise=[[[0.1, 0.5]]]).covs[0, 0]
+    array([[1.1, 2. ],
+           [2. , 4.5]])
     """
 
 
 class TPMPPCA(FactorMixture):
-    """A `TPMFA` whose `noise` (K, P) is the same in every column. The columns must share units."""
+    """A `TPMFA` whose noise is the same in every column. The columns must share their units.
+
+    Args:
+        weights: the probability of each component, (K,).
+        means: (K, P, D).
+        loadings: Λ, which takes the d factors to the D columns, (K, P, D, d).
+        noise: the one variance that the factors leave in all the columns of a frame, (K, P).
+
+    >>> import jaxkf as kf
+    >>> kf.TPMPPCA([1.0], [[[0.0, 0.0]]], [[[[1.0], [2.0]]]], noise=[[0.1]]).covs[0, 0]
+    array([[1.1, 2. ],
+           [2. , 4.1]])
+    """
 
     _isotropic = True
 
 
 @compiled
 def _covs(model: FactorMixture) -> Array:
-    return model._in_full()[1]
+    return model.loadings @ model.loadings.mT + as_diagonal(model._psi)
 
 
-def _posterior(model: FactorMixture) -> Callable[[Array], Gaussian]:
-    woodbury = model._woodbury()
-
-    def posterior(x: Float[Array, "P D c"]) -> Gaussian:
-        mean = jnp.moveaxis(woodbury.B @ (x - model.means[..., None]), -1, 0)
-        return Gaussian(mean, jnp.broadcast_to(woodbury.cov, (len(mean), *woodbury.cov.shape)))
-
-    return posterior
+def _factors_given_samples(model: FactorMixture, woodbury: Woodbury, x: Array) -> Gaussian:
+    mean, cov = jnp.moveaxis(woodbury.B @ (x - model.means[..., None]), -1, 0), woodbury.factor_cov
+    return Gaussian(mean, jnp.broadcast_to(cov, (len(mean), *cov.shape)))

@@ -1,186 +1,143 @@
-"""Components with full covariances, with frames or without: eqs. 49 to 52."""
+"""Components with full covariances, with frames or without: equations 49 to 52."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxkf.core import checks
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.linalg import square_root, whiten
-from jaxkf.core.status import Status, together
 from jaxkf.mixture import quadratic
 from jaxkf.mixture.base import Mixture
-from jaxkf.mixture.moments import (
-    Expectation,
-    Moments,
-    combine,
-    log_weights,
-    merge,
-    mixing_weights,
-    normalize,
-    unless_empty,
-    weighted,
-)
+from jaxkf.mixture.loop import Expectation
 from jaxkf.mixture.partition import Partition
-from jaxkf.mixture.samples import Chunk, Samples, fold
-from jaxkf.mixture.shapes import as_weights, checked_weights, shaped
-from jaxkf.mixture.survey import Ridge
+from jaxkf.mixture.samples import Samples
+from jaxkf.mixture.scaling import Ridge
+from jaxkf.mixture.statistics import Statistics, log_weights
+from jaxkf.mixture.validation import as_weights, with_shape
 
 
 class Factored(NamedTuple):
-    """Covariances as W with W Σ W' = I, and the pivots whose product is det Σ."""
+    """The Cholesky factorization of covariances Σ. Its methods need the axes (K, P, D, D)."""
 
-    W: Float[Array, "K P D D"]
+    whitening: Float[Array, "K P D D"]
+    """The inverse of the Cholesky factor: whitening Σ whitening' = I."""
     pivots: Float[Array, "K P D"]
+    """The conditional variances, whose product is det Σ."""
 
     @staticmethod
     def of(covs: Float[Array, "*stack D D"]) -> "Factored":
+        """Factor a stack of covariances."""
         lanes = jnp.moveaxis(covs.reshape(-1, *covs.shape[-2:]), 0, -1)
-        W, pivots = (jnp.moveaxis(a, -1, 0) for a in whiten(lanes))
-        return Factored(W.reshape(covs.shape), pivots.reshape(covs.shape[:-1]))
+        whitening, pivots = (jnp.moveaxis(a, -1, 0) for a in whiten(lanes))
+        return Factored(whitening.reshape(covs.shape), pivots.reshape(covs.shape[:-1]))
 
     @property
     def singular(self) -> Bool[Array, " K"]:
+        """Which components are not positive definite in some frame."""
         return ~(self.pivots > 0).all((1, 2))
 
-    def log_scale(self, weights: Float[Array, " K"]) -> Float[Array, " K"]:
-        """The logarithm of each weighted density at its mean."""
-        pivots = jnp.where(self.pivots > 0, self.pivots, 1)
-        return log_weights(weights) - 0.5 * (jnp.log(pivots) + LOG_2PI).sum((1, 2))
+    @property
+    def log_peaks(self) -> Float[Array, " K"]:
+        """The log-density of each component at its mean, −½ ln det 2πΣ."""
+        return -0.5 * (jnp.log(jnp.where(self.pivots > 0, self.pivots, 1)) + LOG_2PI).sum((1, 2))
 
-    def logits(self, weights: Array, residuals: Float[Array, "K P D c"]) -> Float[Array, "K c"]:
-        white = self.W @ residuals
-        return self.log_scale(weights)[:, None] - 0.5 * (white**2).sum((1, 2))
-
-    def resolved(self, model: Moments) -> Array:
-        """Whether the quadratic features can be trusted with these components."""
-        precisions = jnp.where(self.pivots > 0, (self.W**2).sum(-2), jnp.inf)
-        arrays = model.mass, model.mean, variances_of(model.cov), precisions
-        return quadratic.reliable(*lax.stop_gradient(arrays))
+    def log_densities(self, residuals: Float[Array, "K P D c"]) -> Float[Array, "K c"]:
+        """The log-density of each component, given the samples less its mean."""
+        return self.log_peaks[:, None] - 0.5 * ((self.whitening @ residuals) ** 2).sum((1, 2))
 
 
 class FullMixture(Mixture):
     """What `GMM` and `TPGMM` share."""
 
     means: Any
+    """The mean of each component: (K, D), or (K, P, D) with frames."""
     covs: Any
+    """The covariance of each component: (K, D, D), or (K, P, D, D) with frames."""
 
     def __init__(self, weights: Any, means: Any, covs: Any) -> None:
         self.weights = as_weights(weights)
-        self.means = shaped(means, "means", (*self.weights.shape, *self._axes), "weights")
-        self.covs = shaped(covs, "covs", (*self.means.shape, self.means.shape[-1]), "means")
+        axes = (*self.weights.shape, *self._sample_axes)
+        self.means = with_shape(means, "means", axes, "weights")
+        self.covs = with_shape(covs, "covs", (*self.means.shape, self.means.shape[-1]), "means")
 
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        return self.means.shape[-len(self._axes) :]
+    def _per_frame(self, array: Array) -> Array:
+        """The means or the covariances with an axis for frames, which a `GMM` lacks."""
+        return array if "P" in self._sample_axes else array[:, None]
 
-    def _count(self, D: int) -> int:
+    def _precompute(self) -> tuple[Factored, Array]:
+        factored = Factored.of(self._per_frame(self.covs))
+        return factored, factored.singular
+
+    def _log_densities(self, cache: Factored, x: Array) -> Array:
+        return cache.log_densities(x - self._per_frame(self.means)[..., None])
+
+    def _maximize(self, statistics: Statistics, ridge: Ridge) -> tuple[Array, ...]:
+        """Equations 51 and 52."""
+        return statistics.mean, regularized(statistics.cov, ridge)
+
+    def _has_full_rank(self, statistics: Statistics, ridge: Ridge) -> Array:
+        return has_full_rank(statistics.cov, ridge)
+
+    @classmethod
+    def _initial(cls, partition: Partition, samples: Samples, ridge: Ridge, n_factors: int) -> Self:
+        # A component that gets no samples keeps the centre and the variances of the whole data.
+        shape = partition.K, *samples.data.X.shape[1:]
+        variances = jnp.broadcast_to(ridge.variances, shape)
+        weights = jnp.ones(partition.K, variances.dtype)
+        whole = cls(weights, jnp.zeros_like(variances), as_diagonal(variances))
+        return whole._refit(partition, samples, ridge)
+
+    def _draw(self, key: Array, components: Array, features: Array | None) -> Array:
+        return self.means[components] + draw_noise(key, self.covs, components)
+
+    def _component_parameters(self, D: int) -> int:
         return D + D * (D + 1) // 2
 
-    def _as_moments(self) -> Moments:
-        means = self.means.reshape(len(self.weights), -1, self.means.shape[-1])
-        return Moments(self.weights, means, self.covs.reshape(*means.shape, -1))
-
-    @classmethod
-    def _of(cls, model: Moments) -> Self:
-        weights, means, covs = model
-        return cls(*model) if "P" in cls._axes else cls(weights, means[:, 0], covs[:, 0])
-
-    def _checked(self, definite: bool = True) -> tuple[Self, Status]:
-        arrays, status = together(
-            checked_weights(self.weights),
-            checks.finite(self.means, "means", rows=True),
-            checks.covariance(self.covs, "covs", definite=definite),
+    def _e_step(self, cache: Factored, samples: Samples, ridge: Ridge) -> Expectation:
+        log_peaks, means = log_weights(self.weights) + cache.log_peaks, self._per_frame(self.means)
+        model, factored, fixed_ridge = lax.stop_gradient((self, cache, ridge))
+        return quadratic.with_fallback(
+            lambda: quadratic.e_step(log_peaks, means, cache.whitening, samples),
+            functools.partial(super()._e_step, cache, samples, ridge),
+            model._fused_is_accurate(factored),
+            lambda statistics: model._m_step(statistics, fixed_ridge)._fused_is_accurate(),
         )
-        return type(self)(*arrays), status
 
-    def _shifted(self, offset: Float[Array, "P D"]) -> Self:
-        return eqx.tree_at(lambda m: m.means, self, self.means + offset.reshape(self.sample_shape))
-
-    def _logits(self) -> Callable[[Array], Array]:
-        weights, means, covs = self._as_moments()
-        factored = Factored.of(covs)
-        return lambda x: factored.logits(weights, x - means[..., None])
-
-    def _draw(self, key: Array, chosen: Array, features: Array | None) -> Array:
-        return self.means[chosen] + scatter(key, self.covs, chosen)
-
-    @classmethod
-    def _first(cls, divide: Partition, samples: Samples, ridge: Ridge, n_factors: int) -> Self:
-        width = 2 * divide.K * samples.centre.size
-        moments = fold(lambda chunk: weighted(divide(chunk), chunk.x), samples, width, merge)
-        whole = Moments(moments.mass, jnp.zeros_like(moments.mean), as_diagonal(ridge.variances))
-        return cls._of(_updated(moments, whole, ridge))
-
-    def _expect(self, samples: Samples, ridge: Ridge) -> tuple[Expectation, Array]:
-        old = self._as_moments()
-        factored = Factored.of(old.cov)
-
-        def measure(chunk: Chunk) -> Expectation:
-            h, log_density = normalize(factored.logits(old.mass, chunk.x - old.mean[..., None]))
-            return Expectation(log_density @ chunk.weights, weighted(h * chunk.weights, chunk.x))
-
-        def holds(moments: Moments) -> Array:
-            new = _updated(moments, *lax.stop_gradient((old, ridge)))
-            return Factored.of(new.cov).resolved(new)
-
-        log_scale = factored.log_scale(old.mass)
-        found = quadratic.attempt(
-            functools.partial(quadratic.expect, log_scale, old.mean, factored.W, samples),
-            functools.partial(fold, measure, samples, 2 * old.mean.size, combine),
-            jax.tree.map(jnp.zeros_like, Expectation(log_scale[0], old)),
-            factored.resolved(old),
-            holds,
-        )
-        return found, factored.singular
-
-    def _maximize(self, moments: Moments, ridge: Ridge) -> Self:
-        return self._of(_updated(moments, self._as_moments(), ridge))
-
-    def _spread(self, moments: Moments, ridge: Ridge) -> Array:
-        return full_rank(moments.cov, ridge)
+    def _fused_is_accurate(self, factored: Factored | None = None) -> Array:
+        whitening, pivots = factored or Factored.of(self._per_frame(self.covs))
+        precisions = jnp.where(pivots > 0, (whitening**2).sum(-2), jnp.inf)
+        means, variances = self._per_frame(self.means), variances_of(self._per_frame(self.covs))
+        return quadratic.is_accurate(self.weights, means, variances, precisions)
 
 
 def variances_of(covs: Array) -> Array:
-    """The diagonals."""
+    """The diagonals of a stack of matrices."""
     return covs.diagonal(axis1=-2, axis2=-1)
 
 
 def as_diagonal(variances: Any) -> Any:
-    """Matrices with these diagonals."""
+    """A stack of matrices with these diagonals."""
     return variances[..., None] * np.eye(variances.shape[-1], dtype=variances.dtype)
 
 
-def ridged(covs: Float[Array, "K P D D"], ridge: Ridge) -> Float[Array, "K P D D"]:
-    """The covariances, made exactly symmetric, with the ridge on their diagonals."""
+def regularized(covs: Float[Array, "K P D D"], ridge: Ridge) -> Float[Array, "K P D D"]:
+    """The covariances, made exactly symmetric, with the ridge applied to their diagonals."""
     variances = ridge.apply(variances_of(covs))[..., None]
     return jnp.where(np.eye(covs.shape[-1], dtype=bool), variances, (covs + covs.mT) / 2)
 
 
-def full_rank(covs: Float[Array, "K P D D"], ridge: Ridge) -> Bool[Array, " K"]:
+def has_full_rank(covs: Float[Array, "K P D D"], ridge: Ridge) -> Bool[Array, " K"]:
     """Whether each component spans every dimension in every frame."""
-    return (Factored.of(covs).pivots > ridge.least(variances_of(covs))).all((1, 2))
+    return (Factored.of(covs).pivots > ridge.negligible(variances_of(covs))).all((1, 2))
 
 
-def scatter(key: Array, covs: Float[Array, "K *P D D"], chosen: Array) -> Array:
-    """Noise with the covariance of each chosen component."""
+def draw_noise(key: Array, covs: Float[Array, "K *P D D"], components: Array) -> Array:
+    """Normal noise with the covariance of each of the listed components."""
     roots = square_root(covs[..., None])[..., 0]
-    noise = jax.random.normal(key, (len(chosen), *covs.shape[1:-1]), covs.dtype)
-    return (roots[chosen] * noise[..., None, :]).sum(-1)
-
-
-def _updated(moments: Moments, old: Moments, ridge: Ridge) -> Moments:
-    """Eqs. 50 to 52."""
-    mass, mean, cov = moments
-    return Moments(
-        mixing_weights(mass),
-        unless_empty(mass, mean, old.mean),
-        unless_empty(mass, ridged(cov, ridge), old.cov),
-    )
+    noise = jax.random.normal(key, (len(components), *covs.shape[1:-1]), covs.dtype)
+    return (roots[components] * noise[..., None, :]).sum(-1)

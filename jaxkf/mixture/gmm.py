@@ -1,6 +1,5 @@
 """The Gaussian mixture, its task-parameterized form, and regression on them."""
 
-import abc
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,60 +10,100 @@ from jaxkf.core import checks, tuning
 from jaxkf.core.fast_primal import sequential_vmap
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
+from jaxkf.core.status import Status, first_failure, nan_unless
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.mixture.base import Mixture, over_stack
-from jaxkf.mixture.frames import Frames, checked, product
+from jaxkf.mixture.frames import Frames, check_frames, product
 from jaxkf.mixture.full import Factored, FullMixture, as_diagonal
 from jaxkf.mixture.mode import highest_peak
 from jaxkf.mixture.regression import as_columns, components, regress, single_gaussian
-from jaxkf.mixture.shapes import check_single
-
-_regress = compiled(regress)
+from jaxkf.mixture.validation import check_single, value_or_raise
 
 
 class GMM(FullMixture):
-    """A Gaussian mixture: `weights` (K,), `means` (K, D) and `covs` (K, D, D).
+    """A Gaussian mixture with full covariances.
 
-    `condition`, and `adapt` to moving frames, give a stack of mixtures on leading axes.
+    Leading axes on all three arrays make a stack of mixtures, such as `condition` gives for many
+    queries, and `adapt` for moving frames.
+
+    Args:
+        weights: the probability of each component, (K,).
+        means: (K, D).
+        covs: (K, D, D).
+
+    >>> import jaxkf as kf
+    >>> gmm = kf.GMM([0.4, 0.6], [[-1.0], [1.0]], [[[0.01]], [[0.01]]])
+    >>> gmm.responsibilities([0.0])
+    array([0.4, 0.6])
     """
 
-    _axes = ("D",)
-
     def condition(self, t: Any, inputs: Any = (0,), *, throw: bool = True) -> "GMM":
-        """The mixture of the other columns given each query (70). The arguments are `gmr`'s."""
-        t, columns = as_array(t, "t"), as_columns(inputs, "inputs")
-        arrays, status = _regress(self, t, inputs=columns, summary=components)
-        raise_failure(status, throw)
-        return GMM(*arrays)
+        """Condition the mixture on the values of some of its columns (70).
+
+        Args:
+            t: the queries, (..., len(inputs)).
+            inputs: the columns that `t` gives.
+            throw: raise `NumericalError` on failure; otherwise the queries that failed give NaN.
+
+        Returns:
+            The mixture of the other columns; for many queries, a stack with one for each.
+        """
+        t, inputs = as_array(t, "t"), as_columns(inputs, "inputs")
+        return GMM(*value_or_raise(regress(self, t, inputs=inputs, summarize=components), throw))
 
     def marginal(self, columns: Any) -> "GMM":
-        """The mixture of some of the columns, in the order given."""
+        """Keep some of the columns, and integrate the others out.
+
+        Args:
+            columns: the numbers of the columns to keep.
+
+        Returns:
+            The mixture of those columns, in the order given.
+        """
         kept, D = np.array(as_columns(columns, "columns")), self.means.shape[-1]
         if not (-D <= kept.min() <= kept.max() < D and len(set(kept % D)) == len(kept)):
             raise ValueError(f"columns must be distinct, from 0 to {D - 1}; got {columns!r}.")
         return GMM(self.weights, self.means[..., kept], self.covs[..., kept[:, None], kept])
 
     def transform(self, matrix: Any, offset: Any = None, *, throw: bool = True) -> "GMM":
-        """The mixture of `matrix @ x + offset`, for a matrix (M, D) and an offset (M,)."""
-        gmm, status = _transform(self, as_array(matrix, "matrix"), optional_array(offset, "offset"))
-        raise_failure(status, throw)
-        return gmm
+        """Apply an affine map to the mixture.
+
+        Args:
+            matrix: (M, D).
+            offset: (M,); zero by default.
+            throw: raise `NumericalError` on failure; otherwise the result is NaN.
+
+        Returns:
+            The mixture of `matrix @ x + offset`.
+        """
+        matrix, offset = as_array(matrix, "matrix"), optional_array(offset, "offset")
+        return value_or_raise(_transform(self, matrix, offset), throw)
 
     def mode(self, *, throw: bool = True) -> Float[Array, "*stack D"]:
-        """The highest peak of the density that is reached from a mean or a crossing of two.
+        """Find the likeliest point, by climbing from each mean and from where components cross.
+
+        Args:
+            throw: raise `NumericalError` on failure; otherwise the result is NaN.
+
+        Returns:
+            The highest peak that is reached, (D,); for a stack, one for each member.
 
         >>> import jaxkf as kf
         >>> kf.GMM([0.4, 0.6], [[-1.0], [1.0]], [[[0.01]], [[0.01]]]).mode()
         array([1.])
         """
-        peak, status = _mode(self)
-        raise_failure(status, throw)
-        return peak
+        return value_or_raise(_mode(self), throw)
 
     @staticmethod
     def from_sklearn(fitted: Any) -> "GMM":
-        """The mixture that a fitted scikit-learn `GaussianMixture` holds, of any type."""
+        """Convert a mixture from scikit-learn.
+
+        Args:
+            fitted: a fitted `GaussianMixture`, of any `covariance_type`.
+
+        Returns:
+            The same mixture, with its covariances in full.
+        """
         if not hasattr(fitted, "covariances_"):
             raise ValueError(f"Expected a GaussianMixture that has been fitted; got {fitted!r}.")
         (K, D), covs = fitted.means_.shape, fitted.covariances_
@@ -74,27 +113,30 @@ class GMM(FullMixture):
         return GMM(*(np.array(array, fitted.means_.dtype) for array in arrays))
 
     def to_sklearn(self) -> Any:
-        """A scikit-learn `GaussianMixture` that is ready to score, and whose `fit` starts here."""
+        """Convert the mixture for scikit-learn.
+
+        Returns:
+            A `GaussianMixture` that is ready to score, and whose `fit` starts from this mixture.
+        """
         from sklearn.mixture import GaussianMixture
 
         check_single(self, "to_sklearn")
-        (*arrays, W), status = _with_roots(self)
-        raise_failure(status)
-        weights, means, covs, W = (np.array(array, float) for array in (*arrays, W))
-        weights /= weights.sum()
+        arrays = value_or_raise(_with_whitening(self), throw=True)
+        weights, means, covs, whitening = (np.array(array, float) for array in arrays)
+        weights, precisions = weights / weights.sum(), whitening.mT @ whitening
         peer: Any = GaussianMixture(
-            len(weights), weights_init=weights, means_init=means, precisions_init=W.mT @ W
+            len(weights), weights_init=weights, means_init=means, precisions_init=precisions.copy()
         )
         peer.weights_, peer.means_, peer.covariances_ = weights, means, covs
-        peer.precisions_, peer.precisions_cholesky_ = W.mT @ W, W.mT
+        peer.precisions_, peer.precisions_cholesky_ = precisions, whitening.mT
         peer.n_features_in_ = means.shape[1]
         return peer
 
 
 @compiled
-def _with_roots(gmm: GMM) -> tuple[tuple[Array, ...], Status]:
+def _with_whitening(gmm: GMM) -> tuple[tuple[Array, ...], Status]:
     gmm, status = gmm._checked()
-    return (gmm.weights, gmm.means, gmm.covs, Factored.of(gmm.covs).W), status
+    return (gmm.weights, gmm.means, gmm.covs, Factored.of(gmm.covs).whitening), status
 
 
 @compiled
@@ -122,35 +164,43 @@ def _mode(gmm: GMM) -> tuple[Array, Status]:
 
 
 class Framed(Mixture):
-    """A mixture whose components are seen from P frames."""
+    """A mixture seen from P frames. A subclass has `means` (K, P, D) and `covs` (K, P, D, D)."""
 
-    _axes = ("P", "D")
-
-    @abc.abstractmethod
-    def _in_full(self) -> tuple[Float[Array, "K P D"], Float[Array, "K P D D"]]:
-        """The means and covariances."""
+    _sample_axes = ("P", "D")
 
     def adapt(self, frames: Frames, *, throw: bool = True) -> GMM:
-        """The mixture in a new situation: each component is the product of its frames' Gaussians.
+        """Place the mixture in a situation: each component is the product of its frames' Gaussians.
 
-        Moving frames give a stack of T mixtures, which `gmr` matches row for row with T queries.
+        Args:
+            frames: the P frames of the situation, fixed or moving over T steps.
+            throw: raise `NumericalError` on failure; otherwise the result is NaN.
+
+        Returns:
+            A `GMM` in the world's coordinates. Moving frames give a stack of T mixtures, which
+            `gmr` matches row for row with T queries.
         """
         if not isinstance(frames, Frames):
             raise ValueError(f"frames must be a kf.Frames; got {type(frames)}.")
-        gmm, status = _adapt(self, frames)
-        raise_failure(status, throw)
-        return gmm
+        return value_or_raise(_adapt(self, frames), throw)
 
 
 class TPGMM(FullMixture, Framed):
-    """A mixture seen from P frames: `weights` (K,), `means` (K, P, D) and `covs` (K, P, D, D)."""
+    """A task-parameterized Gaussian mixture: each component has a Gaussian in each of P frames.
 
-    def _in_full(self) -> tuple[Array, Array]:
-        return self.means, self.covs
+    Args:
+        weights: the probability of each component, (K,).
+        means: (K, P, D), in each frame's own coordinates.
+        covs: (K, P, D, D).
+
+    >>> import jaxkf as kf
+    >>> model = kf.TPGMM([1.0], means=[[[0.0], [0.0]]], covs=[[[[1.0]], [[1.0]]]])
+    >>> model.adapt(kf.Frames(A=[[[1.0]], [[1.0]]], b=[[0.0], [4.0]])).means
+    array([[2.]])
+    """
 
 
 @compiled
-def _adapt(model: Framed, frames: Frames) -> tuple[GMM, Status]:
+def _adapt(model: Any, frames: Frames) -> tuple[GMM, Status]:
     check_single(model, "adapt")
     (P, D), given = model.sample_shape, frames.b.shape[-2:]
     if given != (P, D):
@@ -159,22 +209,22 @@ def _adapt(model: Framed, frames: Frames) -> tuple[GMM, Status]:
             + " If the first column is time, use frames.with_time()." * (given == (P, D - 1))
         )
     model, status = model._checked()
-    means, covs = model._in_full()
-    members = tuning.rows_per_chunk(covs.size, covs)
-    (means, covs), frames_status = _place(frames, means, Factored.of(covs).W, batch_size=members)
+    whitening = Factored.of(model.covs).whitening
+    size = tuning.rows_per_chunk(whitening.size, whitening)
+    (means, covs), frames_status = _checked_product(frames, model.means, whitening, batch_size=size)
     gmm = GMM(jnp.broadcast_to(model.weights, means.shape[:-1]), means, covs)
     status = first_failure(status, frames_status)
     return nan_unless(status.ok, gmm), status
 
 
 @sequential_vmap
-def _place(frames: Frames, means: Array, W: Array) -> tuple[tuple[Array, Array], Status]:
-    found = checked(frames)
-    return product(found, means, W), found.status
+def _checked_product(frames: Frames, means: Array, whitening: Array) -> tuple[Any, Status]:
+    checked = check_frames(frames)
+    return product(checked, means, whitening), checked.status
 
 
 def gmr(gmm: GMM, t: Any, inputs: Any = (0,), *, throw: bool = True) -> Gaussian:
-    """Gaussian mixture regression: the mean (71) and covariance (75) of the other columns.
+    """Predict some columns of a mixture from the others, by Gaussian mixture regression.
 
     Args:
         gmm: the mixture, or a stack of them with one for each query.
@@ -183,10 +233,13 @@ def gmr(gmm: GMM, t: Any, inputs: Any = (0,), *, throw: bool = True) -> Gaussian
         throw: raise `NumericalError` on failure. Otherwise, and under any transformation, the
             queries that failed give NaN.
 
+    Returns:
+        A `Gaussian` with the outputs' `mean` (71) and `cov` (75), on the leading axes of `t`.
+
     >>> import jaxkf as kf
     >>> gmm = kf.GMM([1.0], [[0.0, 0.0]], [[[1.0, 0.5], [0.5, 1.0]]])
-    >>> found = kf.gmr(gmm, [2.0])
-    >>> found.mean, found.cov
+    >>> prediction = kf.gmr(gmm, [2.0])
+    >>> prediction.mean, prediction.cov
     (array([1.]), array([[0.75]]))
     """
     if not isinstance(gmm, GMM):
@@ -194,9 +247,5 @@ def gmr(gmm: GMM, t: Any, inputs: Any = (0,), *, throw: bool = True) -> Gaussian
             f"gmm must be a GMM; got {type(gmm).__name__}. A mixture with frames or features "
             "becomes one through its adapt method."
         )
-    queries: Array = as_array(t, "t")
-    found, status = _regress(
-        gmm, queries, inputs=as_columns(inputs, "inputs"), summary=single_gaussian
-    )
-    raise_failure(status, throw)
-    return found
+    t, inputs = as_array(t, "t"), as_columns(inputs, "inputs")
+    return value_or_raise(regress(gmm, t, inputs=inputs, summarize=single_gaussian), throw)

@@ -1,7 +1,10 @@
-"""The EM loop, for every covariance structure: how it begins, goes on and ends."""
+"""Expectation-maximization for any model that has an E-step and an M-step.
 
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+`begin` makes the first state, and `run` iterates to the last. A caller that cannot hold its data
+in memory computes each E-step itself, and calls `advance` for as long as `unfinished` holds.
+"""
+
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,169 +14,161 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxkf.core.precision import Exact, eps
 from jaxkf.core.printing import Record
-from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless
-from jaxkf.mixture.base import Mixture
-from jaxkf.mixture.moments import Expectation, Moments, occupied
-from jaxkf.mixture.samples import Data, zeros
-from jaxkf.mixture.survey import Ridge, Survey, Tally
+from jaxkf.core.status import Status
 
-M = TypeVar("M", bound=Mixture)
+Model = TypeVar("Model")
 
 
-class EMResult(Record, Generic[M]):
-    """A fitted mixture, and how it was reached."""
+class Expectation(NamedTuple):
+    """The result of an E-step."""
 
-    model: M
     log_likelihood: Float[Array, ""]
-    """Of `model`, summed over the samples with their weights."""
-    history: Float[Array, " iterations"]
-    """The log-likelihood after each iteration. Under a transformation the last value repeats
-    up to `max_iter`."""
+    statistics: Any
+    """The expected sufficient statistics, as a pytree that the M-step takes."""
+    invalid: Any = None
+    """Flags, of any shape, for the parts of the model that have no density. One stops the loop."""
+
+
+class EMProblem(Protocol):
+    """All that the loop needs to know about a kind of model. Models and data are pytrees."""
+
+    def e_step(self, model: Any, data: Any) -> Expectation:
+        """The log-likelihood of the data, and their expected statistics under the model."""
+        ...
+
+    def m_step(self, model: Any, statistics: Any) -> Any:
+        """The model that follows `model`, given the statistics of its E-step."""
+        ...
+
+
+class EMState(eqx.Module, Exact):
+    """The latest model whose log-likelihood is known, with the one before it and the one after."""
+
     iterations: Int[Array, ""]
+    """The M-steps that led to `model`. It is −1 at first: the start is evaluated inside the loop,
+    so that the E-step is compiled only once."""
+    previous: tuple[Any, Any]
+    """The model and the statistics whose M-step gave `model`."""
+    model: Any
+    statistics: Any
+    """The statistics of `model`, whose M-step gave `next`."""
+    next: Any
+    history: Array
+    """The log-likelihood of the start and of each later model, (max_iter + 1,)."""
+    invalid: Array
+    """The flags that any E-step has set."""
     converged: Bool[Array, ""]
-    """Whether `tol` was met; False with `tol=None`."""
-    collapsed: Bool[Array, " K"]
-    """Components that are empty, or that would have no density but for `reg`."""
+    tolerance: Array | None
+    """The change in the log-likelihood that counts as convergence. None runs every iteration."""
     status: Status
+    """The result of the checks on the inputs."""
+
+    @property
+    def log_likelihood(self) -> Float[Array, ""]:
+        """The log-likelihood of `model`."""
+        return self.history[jnp.maximum(self.iterations, 0)]
+
+
+def begin(
+    problem: EMProblem, start: Any, data: Any, max_iter: int, tolerance: Any, status: Status
+) -> EMState:
+    """The state before the first E-step. Only the shapes of the data are used."""
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(problem.e_step, start, data))
+    return EMState(
+        iterations=jnp.int32(-1),
+        previous=(start, zero.statistics),
+        model=start,
+        statistics=zero.statistics,
+        next=start,
+        history=jnp.zeros(max_iter + 1, zero.log_likelihood.dtype),
+        invalid=jnp.array(False) if zero.invalid is None else zero.invalid,
+        converged=jnp.array(False),
+        tolerance=tolerance,
+        status=status,
+    )
+
+
+def advance(problem: EMProblem, state: EMState, expectation: Expectation) -> EMState:
+    """One iteration, given the E-step of `state.next`: test for convergence, then maximize."""
+    i, (value, statistics, invalid) = state.iterations + 1, expectation
+    converged = state.converged
+    if state.tolerance is not None:
+        rounding = 2 * eps(value) * jnp.abs(value)
+        converged = (i > 0) & (jnp.abs(value - state.log_likelihood) <= state.tolerance + rounding)
+    return EMState(
+        iterations=i,
+        previous=(state.model, state.statistics),
+        model=state.next,
+        statistics=statistics,
+        next=problem.m_step(state.next, statistics),
+        history=state.history.at[i].set(value),
+        invalid=state.invalid if invalid is None else jnp.logical_or(state.invalid, invalid),
+        converged=converged,
+        tolerance=state.tolerance,
+        status=state.status,
+    )
+
+
+def unfinished(state: EMState) -> Bool[Array, ""]:
+    """Whether the loop has neither failed, converged nor used up its iterations."""
+    ok = state.status.ok & jnp.isfinite(state.log_likelihood) & ~state.invalid.any()
+    return ok & ~state.converged & (state.iterations < len(state.history) - 1)
+
+
+def run(problem: EMProblem, state: EMState, data: Any) -> EMState:
+    """Iterate to the end. Without a tolerance the loop has a fixed length, and a derivative."""
+
+    def iterate(state: EMState) -> EMState:
+        return advance(problem, state, problem.e_step(state.next, data))
+
+    if state.tolerance is None:
+        return lax.fori_loop(0, len(state.history), lambda _, state: iterate(state), state)
+    return lax.while_loop(unfinished, iterate, state)
+
+
+class EMResult(Record, Generic[Model]):
+    """What `em` returns: the fitted model, and how it was reached.
+
+    >>> import jaxkf as kf
+    >>> result = kf.em(kf.GMM([1.0], [[0.0]], [[[1.0]]]), [[1.0], [5.0]])
+    >>> print(result.model.means, result.converged)
+    [[3.]] True
+    """
+
+    model: Model
+    """The fitted model, of the same class as the start."""
+    log_likelihood: Float[Array, ""]
+    """The log-likelihood of `model`, summed over the samples with their weights."""
+    history: Float[Array, " iterations"]
+    """The log-likelihood after each iteration. Under a transformation, or with `throw=False`, the
+    last value repeats up to `max_iter`."""
+    iterations: Int[Array, ""]
+    """The number of iterations that led to `model`."""
+    converged: Bool[Array, ""]
+    """Whether `tol` was met. It is False with `tol=None`."""
+    collapsed: Bool[Array, " K"]
+    """Which parts of the model the data do not support. For a mixture, these are the components
+    that are empty, or that would have no density without `reg`."""
+    status: Status
+    """Whether the fit succeeded and, if not, why."""
     starts: Float[Array, " n_init"]
     """The log-likelihood that each start reached."""
 
 
-class EMStep(Record, Generic[M]):
-    """One iteration of EM."""
+class EMStep(Record, Generic[Model]):
+    """What `em_step` returns: the result of one iteration.
 
-    model: M
-    """The mixture after the step."""
+    >>> import jaxkf as kf
+    >>> step = kf.em_step(kf.GMM([1.0], [[0.0]], [[[1.0]]]), [[1.0], [5.0]], reg=0)
+    >>> print(step.model.means, step.log_likelihood.round(2))
+    [[3.]] -14.84
+    """
+
+    model: Model
+    """The model after the step."""
     log_likelihood: Float[Array, ""]
-    """Of the mixture before the step, summed over the samples with their weights."""
+    """The log-likelihood of the model before the step, summed over the weighted samples."""
     collapsed: Bool[Array, " K"]
+    """Which parts of the new model the data do not support, as in `EMResult`."""
     status: Status
-
-
-class Setting(eqx.Module, Exact):
-    """What stays the same through a fit."""
-
-    survey: Survey
-    ridge: Ridge
-    tol: Array | None
-    status: Status
-
-    @staticmethod
-    def of(start: Mixture, found: Tally, status: Status, reg: Any, tol: Any) -> "Setting":
-        survey, status = Survey.of(found, status, start._isotropic)
-        return Setting(survey, Ridge.of(reg, survey), tol, status)
-
-
-class State(eqx.Module, Exact):
-    """A model that has been scored, and the next. All are centred on the samples."""
-
-    iterations: Int[Array, ""]
-    """Those that led to `model`; −1 until the start is scored, so that a step compiles once."""
-    model: Any
-    next: Any
-    history: Array
-    """The log-likelihood of the start and of each model since."""
-    sources: tuple[tuple[Any, Moments], tuple[Any, Moments]]
-    """The models and moments whose M-steps gave `model` and `next`."""
-    singular: Bool[Array, " K"]
-    converged: Bool[Array, ""]
-    status: Status
-
-    @property
-    def value(self) -> Float[Array, ""]:
-        return self.history[jnp.maximum(self.iterations, 0)]
-
-
-def each(function: Callable[..., Any], many: bool) -> Callable[..., Any]:
-    """The function for a stack of starts, if there are many."""
-    return jax.vmap(function) if many else function
-
-
-@jax.jit
-def expect(model: Mixture, data: Data, setting: Setting) -> tuple[Expectation, Array]:
-    """The E-step on some of the samples, and which components have no density."""
-    return model._expect(setting.survey.samples(data), setting.ridge)
-
-
-def begin(start: Mixture, data: Data, setting: Setting, max_iter: int) -> State:
-    """The state before any pass. The data give only their shapes."""
-    start, status = start._checked()
-    start = start._shifted(-setting.survey.centre)
-    source = start, zeros(expect, start, data, setting)[0].moments
-    history = jnp.zeros(max_iter + 1, start.weights.dtype)
-    singular, status = jnp.zeros(start.weights.shape, bool), first_failure(setting.status, status)
-    return State(
-        jnp.int32(-1), start, start, history, (source, source), singular, jnp.array(False), status
-    )
-
-
-def advance(state: State, setting: Setting, found: Expectation, singular: Array) -> State:
-    """Go on, given the E-step of `state.next`."""
-    i, model, value = state.iterations + 1, state.next, setting.survey.unit * found.log_likelihood
-    met = jnp.array(False)
-    if setting.tol is not None:
-        allowed = setting.tol * setting.survey.mass + 2 * eps(value) * jnp.abs(value)
-        met = (i > 0) & (jnp.abs(value - state.value) <= allowed)
-    return State(
-        i,
-        model,
-        model._maximize(found.moments, setting.ridge),
-        state.history.at[i].set(value),
-        (state.sources[1], (model, found.moments)),
-        state.singular | singular,
-        met,
-        state.status,
-    )
-
-
-def unfinished(state: State) -> Bool[Array, ""]:
-    """Whether another pass is due."""
-    sound = state.status.ok & jnp.isfinite(state.value) & ~state.singular.any()
-    return sound & ~state.converged & (state.iterations < len(state.history) - 1)
-
-
-def _status(state: State) -> Status:
-    return first_failure(
-        state.status,
-        failure(Cause.NOT_DEFINITE, state.singular, "covs"),
-        failure(Cause.OVERFLOW, ~jnp.isfinite(state.value)),
-    )
-
-
-def _collapsed(source: tuple[Any, Moments], ridge: Ridge) -> Bool[Array, " K"]:
-    (model, moments), ridge = lax.stop_gradient((source, ridge))
-    return ~(model._spread(moments, ridge) & occupied(moments.mass))
-
-
-def finish(state: State, setting: Setting) -> EMResult:
-    """The last model that was scored."""
-    status, centre = _status(state), setting.survey.centre
-    done = jnp.arange(len(state.history) - 1) < state.iterations
-    result = EMResult(
-        state.model._shifted(centre),
-        state.value,
-        jnp.where(done, state.history[1:], state.value),
-        jnp.maximum(state.iterations, 0),
-        state.converged & status.ok,
-        _collapsed(state.sources[0], setting.ridge) & status.ok,
-        status,
-        state.value[None],
-    )
-    return nan_unless(status.ok, result)
-
-
-def finish_step(state: State, setting: Setting) -> EMStep:
-    """The model that follows the last one scored."""
-    status, centre = _status(state), setting.survey.centre
-    collapsed = _collapsed(state.sources[1], setting.ridge) & status.ok
-    step = EMStep(state.next._shifted(centre), state.value, collapsed, status)
-    return nan_unless(status.ok, step)
-
-
-def best(results: EMResult) -> EMResult:
-    """Of a stack of results, the likeliest of those with the fewest collapsed components."""
-    values, K = results.log_likelihood, results.collapsed.shape[-1]
-    # A collapsed component's likelihood is bounded only by the floor, so it proves nothing.
-    faults = jnp.where(results.status.ok, results.collapsed.sum(-1), K + 1)
-    chosen = jnp.where(results.status.ok & (faults == faults.min()), values, -jnp.inf).argmax()
-    return eqx.tree_at(lambda r: r.starts, jax.tree.map(lambda a: a[chosen], results), values)
+    """Whether the step succeeded and, if not, why."""

@@ -17,155 +17,141 @@ from jaxkf.data.series import rows_like
 
 T = TypeVar("T")
 
+# A chunk of fewer rows makes its matrix products too thin, whether or not it fits in cache.
+_rows_per_chunk = functools.partial(tuning.rows_per_chunk, least=256)
 
-class Data(NamedTuple):
-    """The arrays with one row for each sample, under the names that the user gives them."""
+
+class Dataset(NamedTuple):
+    """The arguments that have one row for each sample, under their public names."""
 
     X: Any
     sample_weights: Any = None
     features: Any = None
     phase: Any = None
 
-    def as_arrays(self) -> "Data":
-        """Convert the arrays, and match their rows: by label, where they and X have an index."""
+    def as_arrays(self) -> "Dataset":
+        """Convert the arguments to arrays. Rows are matched by label where they and X have one."""
         given = zip(self[1:], self._fields[1:], strict=True)
         others = (None if a is None else rows_like(self.X, a, name) for a, name in given)
-        data = Data(as_array(self.X, "X"), *others)
+        data = Dataset(as_array(self.X, "X"), *others)
         if data.X.ndim < 2:
             raise ValueError(
                 f"X must have a row for each sample; got shape {data.X.shape}. For one column, "
                 "pass X[:, None]."
             )
         for name, array in zip(self._fields[1:], data[1:], strict=True):
-            rest = ("q",) * (name == "features")
-            if array is not None and (array.ndim != 1 + len(rest) or len(array) != len(data.X)):
+            ndim, columns = (2, " q") if name == "features" else (1, "")
+            if array is not None and (array.ndim != ndim or len(array) != len(data.X)):
                 raise ValueError(
-                    f"{name} must have shape ({len(data.X)},{' q' * len(rest)}), a row for each "
-                    f"row of X; got {array.shape}."
+                    f"{name} must have shape ({len(data.X)},{columns}), a row for each row of X; "
+                    f"got {array.shape}."
                 )
         return data
 
 
 class Samples(NamedTuple):
-    """Data, with what each chunk is measured from. Features count as further columns."""
+    """A dataset, with the centre and the largest weight that its chunks are measured against."""
 
-    data: Data
+    data: Dataset
     centre: Float[Array, "P D"]
-    unit: Float[Array, ""]
-    """The largest weight."""
+    """Any features count as further columns."""
+    max_weight: Float[Array, ""]
 
 
 class Chunk(NamedTuple):
-    """Some samples less their centre, on the last axis. Those without weight are zero."""
+    """c consecutive samples, on the last axis of each array."""
 
     x: Float[Array, "P D c"]
+    """The samples less their centre. A sample of weight 0 is zero."""
     weights: Float[Array, " c"]
-    """In units of the largest: equal weights are then ones, whose sums do not drift."""
+    """The weights over the largest one. Equal weights are then ones, which sum without rounding."""
     finite: Bool[Array, "P D c"]
-    """False where a sample that has weight held NaN or infinity, which became zero."""
+    """False where a sample of positive weight held NaN or infinity, which became zero."""
     phase: Any
     rows: Array
+    """The samples' row numbers in the dataset."""
 
 
-def columns(X: Array, features: Array | None) -> Float[Array, "N P D"]:
-    """Samples with an axis for frames, and their features after them."""
+def stack_columns(X: Array, features: Array | None) -> Float[Array, "N P D"]:
+    """The samples with an axis for frames, and with any features as further columns."""
     X = X if features is None else jnp.concatenate([X, features], -1)
     return X[:, None] if X.ndim == 2 else X
 
 
-def chunk_length(rows: int, width: int, like: Array) -> int:
-    """How many rows to take at once, if each needs `width` numbers of working space."""
-    chunks = -(-rows // tuning.rows_per_chunk(width, like, least=256))
-    return rows if chunks <= 1 else -(-rows // (16 * chunks)) * 16
-
-
-def add(a: T, b: T) -> T:
-    """The sum of two trees."""
+def _add(a: T, b: T) -> T:
     return jax.tree.map(jnp.add, a, b)
 
 
-def zeros(function: Callable[..., T], *args: Any) -> T:
-    """Zeros in the shape of what the function returns."""
+def zeros_like_result(function: Callable[..., T], *args: Any) -> T:
+    """Zeros in the shapes that the function returns."""
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
 
 
-def fold(
-    measure: Callable[[Chunk], T], samples: Samples, width: int, merge: Callable[[T, T], T] = add
+def reduce_chunks(
+    measure: Callable[[Chunk], T], samples: Samples, width: int, merge: Callable[[T, T], T] = _add
 ) -> T:
-    """Measure every chunk, and merge what is found. Zeros must stand for no samples."""
+    """Apply `measure` to every chunk, and `merge` the results. Zeros must stand for no samples.
+
+    `width` is the working space, in numbers, that `measure` needs for each sample.
+    """
     N = len(samples.data.X)
-    if (groups := shard_count(N)) == 1:
-        return _fold(measure, samples, width, merge, 0)
 
-    def one(data: Data, first: Array) -> T:
-        return _fold(measure, samples._replace(data=data), width, merge, first)
+    def reduce_shard(data: Dataset, first_row: Any) -> T:
+        return _reduce_shard(measure, samples._replace(data=data), width, merge, first_row)
 
-    # Each device works through its own rows, and only what they found is exchanged.
-    found = jax.vmap(one)(in_groups(samples.data, groups), jnp.arange(groups) * (N // groups))
-    nothing = jax.tree.map(lambda a: jnp.zeros_like(a[0]), found)
-    return lax.scan(lambda total, part: (merge(total, part), None), nothing, found)[0]
+    if (shards := shard_count(N)) == 1:
+        return reduce_shard(samples.data, 0)
+    # Each device works through its own rows, and the devices exchange only their results.
+    parts = jax.vmap(reduce_shard)(in_groups(samples.data, shards), jnp.arange(0, N, N // shards))
+    zero = jax.tree.map(lambda a: jnp.zeros_like(a[0]), parts)
+    return lax.scan(lambda total, part: (merge(total, part), None), zero, parts)[0]
 
 
-def _fold(
-    measure: Callable[[Chunk], T],
-    samples: Samples,
-    width: int,
-    merge: Callable[[T, T], T],
-    first: Any,
-) -> T:
-    data, centre, unit = samples
+def _reduce_shard(measure: Any, samples: Samples, width: int, merge: Any, first_row: Any) -> Any:
+    data, centre, max_weight = samples
     N = len(data.X)
-    length = chunk_length(N, width, centre)
-    count = -(-N // length)
-    # The last chunk overlaps the one before, as padding it would copy the data.
+    count = -(-N // _rows_per_chunk(width, centre))
+    length = -(-N // count)
+    # The last chunk overlaps the one before it, as padding would copy the data.
     starts = jnp.minimum(jnp.arange(count) * length, N - length)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def visit(i: Any, part: Data) -> T:
-        rows = starts[i] + jnp.arange(length)
-        weights = (
-            jnp.ones(length, unit.dtype) if part.sample_weights is None else part.sample_weights
-        )
+    def visit(i: Any, part: Dataset) -> Any:
+        rows, weights = starts[i] + jnp.arange(length), part.sample_weights
+        weights = jnp.ones(length, centre.dtype) if weights is None else weights
         used = (rows >= i * length) & (weights > 0) & (weights < jnp.inf)
-        x = jnp.moveaxis(columns(part.X, part.features) - centre, 0, -1)
+        x = jnp.moveaxis(stack_columns(part.X, part.features) - centre, 0, -1)
         finite = jnp.isfinite(x)
-        x, weights = jnp.where(used & finite, x, 0), jnp.where(used, weights, 0) / unit
-        return measure(Chunk(x, weights, finite | ~used, part.phase, first + rows))
+        x, weights = jnp.where(used & finite, x, 0), jnp.where(used, weights, 0) / max_weight
+        return measure(Chunk(x, weights, finite | ~used, part.phase, first_row + rows))
 
     if count == 1:
         return visit(0, data)
 
-    def stacked(a: Array) -> Array:
+    def copy_in_chunks(a: Array) -> Array:
         overlapping = jnp.concatenate([a[: (count - 1) * length], a[-length:]])
         return overlapping.reshape(count, length, *a.shape[1:])
 
-    def step(total: T, at: tuple[Array, Data]) -> tuple[T, None]:
-        i, copied = at
-        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, starts[i], length), still)
-        # The derivative of a slice would cost as much as all the rows, for every chunk.
-        return merge(total, visit(i, with_derivative(part, copied))), None
+    def step(total: Any, at: tuple[Array, Dataset]) -> tuple[Any, None]:
+        i, copy = at
+        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, starts[i], length), values)
+        # A slice copies nothing, but its derivative is as large as all the rows. So the derivative
+        # comes from the copy, which is made only if a derivative is taken.
+        return merge(total, visit(i, with_derivative(part, copy))), None
 
-    still, chunks = lax.stop_gradient(data), jax.tree.map(stacked, data)
-    nothing = zeros(visit, jnp.array(0), jax.tree.map(lambda a: a[0], chunks))
-    return lax.scan(step, nothing, (jnp.arange(count), chunks))[0]
+    values, copies = lax.stop_gradient(data), jax.tree.map(copy_in_chunks, data)
+    zero = zeros_like_result(visit, jnp.array(0), jax.tree.map(lambda a: a[0], copies))
+    return lax.scan(step, zero, (jnp.arange(count), copies))[0]
 
 
 def row_of(rows: T, i: Any) -> T:
-    """Row i of each array, with its first axis kept, read without moving the others."""
+    """Row i of each array, as an array of one row. No other row of a sharded array is moved."""
     N = len(jax.tree.leaves(rows)[0])
-    groups = shard_count(N)
-
-    def read(a: Array) -> Array:
-        return a[:, i % (N // groups)][i // (N // groups)][None]
-
-    return jax.tree.map(read, in_groups(rows, groups))
+    length = N // shard_count(N)
+    return jax.tree.map(lambda a: a[:, i % length][i // length][None], in_groups(rows, N // length))
 
 
-def map_rows(function: Callable[[Any], T], rows: Any, width: int) -> T:
-    """Apply, by chunks, a function that takes rows on the last axis and gives them on the first."""
-    first = jax.tree.leaves(rows)[0]
-
-    def apply(chunk: Any) -> T:
-        return function(jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), chunk))
-
-    return map_chunks(apply, rows, chunk_length(len(first), width, first))
+def map_rows(function: Callable[[Array], T], rows: Array, width: int) -> T:
+    """Apply, by chunks, a function that takes rows on its last axis and gives them on its first."""
+    length = _rows_per_chunk(width, rows)
+    return map_chunks(lambda chunk: function(jnp.moveaxis(chunk, 0, -1)), rows, length)

@@ -1,106 +1,80 @@
-"""The EM loop, driven from Python with one block of samples at a time."""
+"""EM on a stream: Python drives the loop, and each E-step reads the samples a block at a time."""
 
 import functools
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
 from jaxkf.core.precision import compiled
 from jaxkf.core.progress import progress
 from jaxkf.core.transforms import select
 from jaxkf.mixture import loop
-from jaxkf.mixture.base import Mixture
-from jaxkf.mixture.loop import Setting, State
-from jaxkf.mixture.moments import combine
-from jaxkf.mixture.samples import Data
-from jaxkf.mixture.shapes import check_data
+from jaxkf.mixture.loop import EMState
+from jaxkf.mixture.problem import MixtureProblem, begin, best_start
+from jaxkf.mixture.samples import Dataset
+from jaxkf.mixture.scaling import DataSummary, summarize
 from jaxkf.mixture.stream import Stream
-from jaxkf.mixture.survey import Tally, tally
+from jaxkf.mixture.validation import check_data
+
+_begin = compiled(begin)
 
 
-def run(
-    starts: Any, stream: Stream, reg: Any, tol: Any, *, max_iter: int, many: bool, end: Any
-) -> Any:
-    """Fit one start, or with `many` a stack of them, which then share each pass."""
-    total, status, rows, block = None, None, 0, None
+def fit(starts: Any, stream: Stream, reg: Any, tol: Any, *, max_iter: int, finish: Any) -> Any:
+    """Fit one start, or a stack of starts that share each pass over the samples."""
+    summary, status, rows, block = None, None, 0, Dataset(None)
     with progress() as show:
         for block in stream:
-            total, status = _tally_block(starts, total, block, many=many)
+            summary, status = _add_summary(starts, summary, block)
             if not status.ok:
-                # The message counts rows from the start of the stream.
+                # The message must count rows from the start of the stream, not of the block.
                 status = jax.device_get(status.at(status.index + rows * (status.index >= 0)))
                 break
             rows += len(block.X)
             show(f"checking row {rows:,}")
-    state, setting = _begin(starts, total, status, block, reg, tol, max_iter=max_iter, many=many)
-    going, passes = np.any(state.status.ok), 0
+    problem, state = _begin(starts, block, (summary, status), reg, tol, max_iter=max_iter)
+    unfinished, passes = np.any(state.status.ok), 0
     with progress() as show:
-        while going:
-            found, rows, passes = None, 0, passes + 1
+        while unfinished:
+            total, rows, passes = None, 0, passes + 1
             score = f", log-likelihood {np.max(state.history[..., passes - 2]):.6g}"
             for block in stream:
-                # Waiting keeps the blocks from piling up on the device.
-                found = jax.block_until_ready(
-                    _expect_block(state, setting, found, block, many=many)
-                )
+                # Waiting for each result keeps the blocks from piling up on the device.
+                total = jax.block_until_ready(_add_e_step(problem, state.next, total, block))
                 rows += len(block.X)
                 share = min(rows / (stream.rows or rows), 1)
                 show(f"pass {passes}, {share:.0%}" + score * (passes > 1))
-            state, going = _advance(state, setting, found, many=many)
-    return _end(state, setting, many=many, end=end)
-
-
-def _first(starts: Any, many: bool) -> Mixture:
-    return jax.tree.map(lambda a: a[0], starts) if many else starts
+            state, unfinished = _advance(problem, state, total)
+    return _finish(problem, state, finish=finish)
 
 
 @compiled
-def _tally_block(starts: Any, total: Tally | None, block: Data, *, many: bool) -> Any:
-    check_data(_first(starts, many), block, "em")
-    found, status = tally(block)
-    return found if total is None else total.merge(found), status
+def _add_summary(starts: Any, total: DataSummary | None, block: Dataset) -> Any:
+    check_data(starts, block)
+    summary, status = summarize(block)
+    return summary if total is None else total.merge(summary), status
 
 
 @compiled
-def _begin(
-    starts: Any,
-    total: Any,
-    status: Any,
-    block: Any,
-    reg: Any,
-    tol: Any,
-    *,
-    max_iter: int,
-    many: bool,
-) -> tuple[State, Setting]:
-    setting = Setting.of(_first(starts, many), total, status, reg, tol)
-    begin = loop.each(lambda start: loop.begin(start, block, setting, max_iter), many)
-    return begin(starts), setting
+def _add_e_step(problem: MixtureProblem, models: Any, total: Any, block: Dataset) -> Any:
+    def add(model: Any, total: Any) -> Any:
+        part = problem.e_step(model, block)
+        return part if total is None else model._combine(model._precompute()[0], total, part)
+
+    return models._vmap(add)(models, total)
 
 
 @compiled
-def _expect_block(state: State, setting: Setting, total: Any, block: Data, *, many: bool) -> Any:
-    def add(model: Mixture, total: Any) -> Any:
-        found, singular = loop.expect(model, block, setting)
-        return found if total is None else combine(total[0], found, model._product()), singular
-
-    return loop.each(add, many)(state.next, total)
-
-
-@compiled
-def _advance(state: State, setting: Setting, found: Any, *, many: bool) -> Any:
-    def advance(state: State, found: Any) -> tuple[State, Array]:
-        new = loop.advance(state, setting, found[0], found[1] > 0)
-        state = select(loop.unfinished(state), new, state)
+def _advance(problem: MixtureProblem, state: EMState, expectation: Any) -> Any:
+    def advance(state: EMState, expectation: Any) -> Any:
+        # A start that has finished keeps its state while the others go on.
+        state = select(loop.unfinished(state), loop.advance(problem, state, expectation), state)
         return state, loop.unfinished(state)
 
-    state, going = loop.each(advance, many)(state, found)
-    return state, going.any()
+    state, unfinished = state.model._vmap(advance)(state, expectation)
+    return state, unfinished.any()
 
 
 @compiled
-def _end(state: State, setting: Setting, *, many: bool, end: Any) -> Any:
-    found = loop.each(functools.partial(end, setting=setting), many)(state)
-    return loop.best(found) if many else found
+def _finish(problem: MixtureProblem, state: EMState, *, finish: Any) -> Any:
+    return best_start(state.model._vmap(functools.partial(finish, problem))(state))

@@ -15,7 +15,7 @@ from jaxkf.data.arrays import as_array
 from jaxkf.data.labels import Labels, is_labelled, match_rows, refuse_other_order
 from jaxkf.data.series import read_members
 from jaxkf.data.time_axis import as_clock, is_time, seconds
-from jaxkf.mixture.frames import Frames, checked
+from jaxkf.mixture.frames import Frames, check_frames
 from jaxkf.motion.layout import Layout, Pose
 from jaxkf.motion.orientation import check_rotations, frame_quaternions
 from jaxkf.motion.resampling import distinct_times, interpolated, smoothed
@@ -28,10 +28,10 @@ class Recording(NamedTuple):
     frames: Frames
     phase: np.ndarray
     duration: float | None
-    """None if its times have no unit."""
+    """The duration is None if the recording's times have no unit."""
 
     def at(self, phase: np.ndarray) -> tuple[np.ndarray, Frames]:
-        """The rows and the frames, which now always move, at other phases."""
+        """The rows and the frames at other phases. Fixed frames are repeated for each phase."""
 
         def read(a: np.ndarray, rank: int) -> np.ndarray:
             if a.ndim == rank:
@@ -41,33 +41,33 @@ class Recording(NamedTuple):
         return read(self.rows, 1), Frames(read(self.frames.A, 3), read(self.frames.b, 2))
 
     def without_aliasing(self, steps: int) -> "Recording":
-        """The recording less any detail that is too fine for this many evenly spaced phases."""
+        """The recording without the detail that is too fine for this many evenly spaced phases."""
         if len(self.phase) <= steps:
             return self
         phase, rows = smoothed(self.phase, self.rows, steps)
-        frames = _each_moving(lambda a: smoothed(self.phase, a, steps)[1], self.frames)
+        frames = _map_moving(lambda a: smoothed(self.phase, a, steps)[1], self.frames)
         return Recording(rows, frames, phase, self.duration)
 
 
-def _each_moving(change: Callable[[np.ndarray], np.ndarray], frames: Frames) -> Frames:
-    """The frames, with a change made to those of their arrays that have a row for each step."""
+def _map_moving(change: Callable[[np.ndarray], np.ndarray], frames: Frames) -> Frames:
+    """The frames, with `change` applied to whichever of A and b has a time axis."""
     A, b = frames.A, frames.b
     return Frames(change(A) if A.ndim == 4 else A, change(b) if b.ndim == 3 else b)
 
 
-def recordings(demos: Any, frames: Any, times: Any, layout: Layout) -> list[Recording]:
-    """Check each demonstration, naming it if it is at fault."""
+def read_recordings(demos: Any, frames: Any, times: Any, layout: Layout) -> list[Recording]:
+    """Check and convert each demonstration. An error names the one that is at fault."""
     if len(getattr(demos, "shape", "list")) == 2 or len(demos) == 0:
         raise ValueError("demos must be a list of at least one (T, d) array.")
     frames, times = _one_each(demos, frames, "frames"), _one_each(demos, times, "times")
     if not all(isinstance(f, Frames) for f in frames):
         raise ValueError("frames must be a list with one kf.Frames for each demonstration.")
     arrays, labels = read_members(demos, "Demonstration")
-    found = []
+    recordings = []
     for i, rows in enumerate(arrays):
         try:
             refuse_other_order(labels.columns, frames[i].columns, "frames.b")
-            found.append(_recording(rows, labels.index_of(i), frames[i], times[i], layout))
+            recordings.append(_recording(rows, labels.index_of(i), frames[i], times[i], layout))
             if (shape := frames[i].b.shape[-2:]) != (first := frames[0].b.shape[-2:]):
                 raise ValueError(
                     f"It has {shape[0]} frames of {shape[1]} dimensions, but demonstration 0 has "
@@ -76,7 +76,7 @@ def recordings(demos: Any, frames: Any, times: Any, layout: Layout) -> list[Reco
         except ValueError as error:
             name = i if labels.listed or labels.series is None else labels.series[i]
             raise type(error)(f"Demonstration {name!r}: {error}") from None
-    return found
+    return recordings
 
 
 def _one_each(demos: Any, given: Any, name: str) -> list[Any]:
@@ -96,37 +96,32 @@ def _one_each(demos: Any, given: Any, name: str) -> list[Any]:
     return [given[key] for key in demos]
 
 
-def check_dimensions(frames: Frames, layout: Layout) -> int:
-    """How many columns a demonstration has, given its frames."""
-    d = frames.b.shape[-1]
+def _recording(demo: Any, index: Any, frames: Frames, times: Any, layout: Layout) -> Recording:
+    rows, d = np.array(demo, float), frames.b.shape[-1]
     if isinstance(layout, Pose) and d != 3:
         raise ValueError(f"Poses need frames of 3 dimensions, as from_poses gives; got {d}.")
-    return 7 + layout.extra if isinstance(layout, Pose) else d
-
-
-def _recording(demo: Any, index: Any, frames: Frames, times: Any, layout: Layout) -> Recording:
-    rows, columns = np.array(demo, float), check_dimensions(frames, layout)
+    columns = 7 + layout.extra if isinstance(layout, Pose) else d
     frames = Frames(np.asarray(frames.A, float), np.asarray(frames.b, float))
     if rows.ndim != 2 or rows.shape[1] != columns or len(rows) < 2:
         raise ValueError(
             f"It must have shape (T, {columns}) with T of 2 or more; got {rows.shape}. Time stamps "
             "go in times=, and quaternions and other channels are declared by layout=kf.Pose(...)."
         )
-    _refuse(
-        ~np.isfinite(rows).all(1), "It holds NaN or infinity at row {}. Drop or fill such rows."
-    )
+    missing = ~np.isfinite(rows).all(1)
+    _refuse(missing, "It holds NaN or infinity at row {}. Drop or fill such rows.")
     if frames.steps not in ((), (len(rows),)):
         raise ValueError(f"It has {len(rows)} rows, but its frames move over {frames.steps[0]}.")
-    _check_frames(frames, layout)
+    _require_valid_frames(frames, layout)
     if isinstance(layout, Pose):
         q = rows[:, 3:7]
         off = np.abs(np.linalg.norm(q, axis=1) - 1) > quaternions.LENGTH_TOLERANCE
         _refuse(off, "Its quaternion at row {} is far from unit length. It takes columns 3 to 6.")
+        # q and −q are the same rotation. Each takes the sign that is nearer to the one before.
         q[1:] *= np.cumprod(np.where(np.vecdot(q[1:], q[:-1]) < 0, -1, 1))[:, None]
     if times is None and not (is_time(index) and is_labelled(index)):
         return Recording(rows, frames, np.linspace(0, 1, len(rows)), None)
     t, kept = distinct_times(_elapsed(times, index, len(rows)), rows)
-    t, frames = t - t[0], _each_moving(lambda a: a[kept], frames)
+    t, frames = t - t[0], _map_moving(lambda a: a[kept], frames)
     # An index of whole numbers counts rows, some of which may have been dropped.
     counts_rows = times is None and index.dtype.kind in "iu"
     return Recording(rows[kept], frames, t / t[-1], None if counts_rows else t[-1])
@@ -147,37 +142,39 @@ def _elapsed(times: Any, index: Any, length: int) -> np.ndarray:
 
 
 def _refuse(bad: Any, message: str) -> None:
+    """Raise the message, with the number of the first bad row, if there is one."""
     if bad.any():
         raise ValueError(message.format(bad.argmax()))
 
 
-def _check_frames(frames: Frames, layout: Layout) -> None:
-    # Padded to a power of two, so that moving frames of many lengths compile few times.
+def _require_valid_frames(frames: Frames, layout: Layout) -> None:
+    # The time axis is padded to a power of two, so that many lengths share one program.
     rows = np.arange(2 ** (max(frames.steps, default=1) - 1).bit_length())
-    padded = _each_moving(lambda a: a.take(rows, 0, mode="clip"), frames)
+    padded = _map_moving(lambda a: a.take(rows, 0, mode="clip"), frames)
     raise_failure(_frames_status(padded, layout))
 
 
 @compiled
 def _frames_status(frames: Frames, layout: Layout) -> Status:
-    return first_failure(checked(frames).status, check_rotations(frames.A, layout))
+    return first_failure(check_frames(frames).status, check_rotations(frames.A, layout))
 
 
 class Grid(NamedTuple):
     """n demonstrations at G evenly spaced phases."""
 
     rows: Float[Array, "n G columns"]
+    """The rows in the world's coordinates."""
     frames: Frames
-    """With leading axes (n, G)."""
+    """The frames at each row, with leading axes (n, G)."""
     local: Float[Array, "n G P columns"]
-    """As each frame sees them, over `scale`."""
+    """The rows in each frame's coordinates, divided by `scale`."""
     scale: Float[Array, " columns"]
-    """The spread of the positions, 1 for a quaternion, and the spread of each extra channel."""
+    """The extent of the positions, 1 for a quaternion, and the extent of each extra channel."""
 
 
-def on_grid(found: list[Recording], phases: np.ndarray, layout: Layout) -> Grid:
-    """The demonstrations at the given phases, (n, G)."""
-    each = [recording.at(phase) for recording, phase in zip(found, phases, strict=True)]
+def on_grid(recordings: list[Recording], phases: np.ndarray, layout: Layout) -> Grid:
+    """Read each of the n demonstrations at its own row of `phases`, (n, G)."""
+    each = [recording.at(phase) for recording, phase in zip(recordings, phases, strict=True)]
     rows, frames = jax.tree.map(lambda *a: np.stack(a), *each)
     return _localize(rows, frames, layout)
 
@@ -186,20 +183,20 @@ def on_grid(found: list[Recording], phases: np.ndarray, layout: Layout) -> Grid:
 def _localize(rows: Array, frames: Frames, layout: Layout) -> Grid:
     d = frames.b.shape[-1]
     local = jax.vmap(Frames.to_local)(frames, rows[..., :d])
-    size = _spread(local)
+    size = _std(local)
     scale = jnp.broadcast_to(_or_one(jnp.sqrt((size**2).sum(-1).mean())), d)
     if isinstance(layout, Pose):
         _, q, extras = layout.split(rows)
         turns = quaternions.inverse(jax.vmap(frame_quaternions)(frames.A))
         q = quaternions.multiply(turns, quaternions.normalized(q)[:, :, None])
         q *= _common_signs(q, local / scale)
-        scale = jnp.concatenate([scale, jnp.ones(4), _or_one(_spread(extras))])
+        scale = jnp.concatenate([scale, jnp.ones(4), _or_one(_std(extras))])
         local = layout.join(local, q, extras[:, :, None].repeat(q.shape[2], 2))
     return Grid(rows, frames, local / scale, scale)
 
 
-def _spread(a: Array) -> Array:
-    """The standard deviation over demonstrations and phases; 0 where rounding is all there is."""
+def _std(a: Array) -> Array:
+    """The standard deviation over demonstrations and phases; 0 where it is only rounding."""
     std = (a - a[0, 0]).std((0, 1))
     return jnp.where(std > 1e-13 * jnp.abs(a[0, 0]), std, 0)
 
@@ -209,9 +206,10 @@ def _or_one(scale: Array) -> Array:
 
 
 def _common_signs(q: Float[Array, "n G P 4"], position: Array) -> Float[Array, "n 1 P 1"]:
-    """Signs under which the demonstrations agree in each frame, above all when near it."""
+    """The quaternion signs under which the demonstrations agree in each frame, mostly near it."""
     nearness = 1 / ((position**2).sum(-1).mean(0) + 0.01)
     # The cube lets the phases where two demonstrations match outvote those where they differ.
     agreement = jax.lax.map(lambda own: (jnp.vecdot(q, own) ** 3 * nearness).sum(1), q)
+    # The leading eigenvector's signs approximately maximize the total agreement.
     leading = jnp.linalg.eigh(jnp.moveaxis(agreement, -1, 0))[1][..., -1]
     return jnp.where(leading.T < 0, -1, 1).astype(q.dtype)[:, None, :, None]

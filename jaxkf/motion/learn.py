@@ -18,19 +18,21 @@ from jaxkf.data.labels import entry_names
 from jaxkf.mixture.factors import TPMFA, TPMPPCA
 from jaxkf.mixture.gmm import TPGMM
 from jaxkf.motion.alignment import aligned_phases
-from jaxkf.motion.demonstrations import on_grid, recordings
+from jaxkf.motion.demonstrations import on_grid, read_recordings
 from jaxkf.motion.layout import Layout, Pose
-from jaxkf.motion.selection import Method, choose, is_textbook
+from jaxkf.motion.selection import FitMethod, choose
 from jaxkf.motion.skill import Skill
 
+# The least number of phases at which the demonstrations are read.
 _PHASES = 256
-# The candidates for each setting. The first stands unless the held-out errors favour another.
+# The candidates for each setting. The first is kept unless the held-out errors favour another.
 _BY_PHASE = {
     "n_components": (24, 8, 14, 40, 64),
     "reg": (0.0,),
     "shrinkage": (0.5, 0.1, 1.0),
     "slack": (0.5, 0.0, 0.03, 0.15, 1.5),
 }
+# These replace them with `model=`. A setting with one candidate has no effect there.
 _BY_EM = {"n_components": (6, 3, 4, 9, 13), "reg": (0.1, 1e-6, 1e-3, 1e-2, 1.0)}
 _TEXTBOOK = {"shrinkage": (0.0,), "slack": (0.0,)}
 
@@ -57,83 +59,91 @@ def learn(
     Args:
         demos: a list or a dict of (T, d) arrays or tables, of any lengths. The columns of tables
             are matched by name.
-        frames: a `Frames` for each, fixed or moving row for row with it.
+        frames: a `Frames` for each demonstration, fixed or moving row for row with it.
         times: (T,) numbers or dates for each. By default they are a pandas table's index;
             without one, rows are evenly spaced and the duration is 1.
         layout: a `Pose`, where the rows hold a quaternion and other channels too.
         align: warp the demonstrations to a common pace first, for those that pause or rush.
         model: `TPGMM`, `TPMFA` or `TPMPPCA`, for the textbook's EM, product and GMR.
-        n_components: K, the detail along the path.
+        n_components: the number K of components, which sets the detail along the path.
         shrinkage: from 0 to 1, how far each frame's covariance is made isotropic.
         slack: the standard deviation added in a frame, as a share of the distance from it.
         reg: as for `em`; only with `model`.
-        n_factors: d, for `TPMFA` and `TPMPPCA`.
+        n_factors: the number of factors, for `TPMFA` and `TPMPPCA`.
+
+    Returns:
+        A `Skill`, whose `reproduce` gives the path in a new situation.
 
     >>> import jaxkf as kf
     >>> demos, frames = kf.datasets.simulated_reaches(count=5)
-    >>> kf.learn(demos[:4], frames[:4]).reproduce(frames[4], steps=100).mean.shape
+    >>> skill = kf.learn(demos[:4], frames[:4])
+    >>> skill.reproduce(frames[4], steps=100).mean.shape
     (100, 2)
     """
     if transformed():
         raise TypeError("learn cannot run under jit, vmap or grad. A skill's reproduce can.")
     if not isinstance(layout, Pose | None):
         raise ValueError(f"layout must be a kf.Pose; got {layout!r}.")
-    columns = Layout() if layout is None else layout
+    # On the rotation group, the product over frames cannot come before GMR.
+    textbook = model is not None and layout is None
     given = {"n_components": n_components, "reg": reg, "shrinkage": shrinkage, "slack": slack}
-    K, reg, shrinkage, slack = _candidates(given, model, columns)
+    K, reg, shrinkage, slack = _candidates(given, model, textbook)
     if (n_factors is None) == (model in (TPMFA, TPMPPCA)):
         raise ValueError("n_factors goes with model=kf.TPMFA or kf.TPMPPCA, which need it.")
     factors = 0 if n_factors is None else check_count(n_factors, "n_factors", most=limits.FACTORS)
-    method = Method(model, factors, max(K))
-    G = max(_PHASES, 4 * method.most)
-    found = [each.without_aliasing(G) for each in recordings(demos, frames, times, columns)]
-    durations = [each.duration for each in found if each.duration is not None]
-    even = np.tile(np.linspace(0, 1, G), (len(found), 1))
-    grid = on_grid(found, aligned_phases(found, G, columns) if align else even, columns)
-    # A fold of one demonstration has no spread, so it says nothing about the settings.
-    tried = slice(None if len(found) > 2 else 1)
-    fittings: Any = np.array(list(itertools.product(K, reg)), float)[tried]
-    blendings: Any = np.array(list(itertools.product(shrinkage, slack)), float)[tried]
-    best = choose(grid, fittings, blendings, columns, method=method)
+    method, row_layout = FitMethod(model, factors, max(K), textbook), layout or Layout()
+
+    G = max(_PHASES, 4 * max(K))
+    recordings = [r.without_aliasing(G) for r in read_recordings(demos, frames, times, row_layout)]
+    even = np.tile(np.linspace(0, 1, G), (len(recordings), 1))
+    phases = aligned_phases(recordings, G, row_layout) if align else even
+    grid = on_grid(recordings, phases, row_layout)
+    # With two demonstrations a fold holds one, which has no variance to tell the settings apart.
+    tried = slice(None if len(recordings) > 2 else 1)
+    fit_settings: Any = np.array(list(itertools.product(K, reg)), float)[tried]
+    blend_settings: Any = np.array(list(itertools.product(shrinkage, slack)), float)[tried]
+    best = choose(grid, fit_settings, blend_settings, row_layout, method=method)
     raise_failure(best.status)
+
+    durations = [r.duration for r in recordings if r.duration is not None]
     skill = Skill(
-        jax.tree.map(lambda a: a[: int(best.fitting[0])], best.model),
-        grid.scale,
-        best.blending[0],
-        best.blending[1],
-        None if model is None else best.fitting[1],
-        best.spread,
-        np.mean(durations or [1.0]),  # pyright: ignore[reportArgumentType]
-        best.errors,
-        columns,
-        next(filter(None, map(entry_names, _members(demos))), None),
+        model=jax.tree.map(lambda a: a[: int(best.fit_settings[0])], best.model),
+        scale=grid.scale,
+        shrinkage=best.blend_settings[0],
+        slack=best.blend_settings[1],
+        reg=None if model is None else best.fit_settings[1],
+        spread=best.spread,
+        duration=np.mean(durations or [1.0]),  # pyright: ignore[reportArgumentType]
+        held_out=best.held_out,
+        layout=row_layout,
+        columns=next(filter(None, map(entry_names, _members(demos))), None),
     )
-    return _like(skill, [*_members(demos), *jax.tree.leaves(_members(frames))])
+    return _cast_like(skill, [*_members(demos), *jax.tree.leaves(_members(frames))])
 
 
 def _members(collection: Any) -> list[Any]:
     return list(collection.values() if isinstance(collection, Mapping) else collection)
 
 
-def _candidates(given: dict[str, Any], model: Any, layout: Layout) -> list[list[Any]]:
+def _candidates(given: dict[str, Any], model: Any, textbook: bool) -> list[list[Any]]:
+    """The values to try for each setting: those given, once checked, or else the defaults."""
     if model not in (None, TPGMM, TPMFA, TPMPPCA):
         raise ValueError(f"model must be kf.TPGMM, kf.TPMFA or kf.TPMPPCA; got {model!r}.")
-    textbook = is_textbook(model, layout)
     defaults = _BY_PHASE | (_BY_EM if model else {}) | (_TEXTBOOK if textbook else {})
-    found = []
+    candidates = []
     for name, value in given.items():
         if value is not None and len(defaults[name]) == 1:
             raise ValueError(f"{name} has no effect {'with' if model else 'without'} model=.")
         values = defaults[name] if value is None else np.ravel(value).tolist()
         count = functools.partial(check_count, most=limits.SKILL_COMPONENTS)
         check = count if name == "n_components" else non_negative
-        found.append([check(value, name) for value in values])
+        candidates.append([check(value, name) for value in values])
         if not values or (name == "shrinkage" and max(values) > 1):
             raise ValueError(f"{name} needs a value, and shrinkage one from 0 to 1; got {value!r}.")
-    return found
+    return candidates
 
 
-def _like(skill: Skill, inputs: list[Any]) -> Skill:
+def _cast_like(skill: Skill, inputs: list[Any]) -> Skill:
     """The skill, which was learned in float64, in the inputs' precision and kind of array."""
     arrays = [a for a in inputs if hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.floating)]
     dtype = np.float32 if arrays and all(a.dtype.itemsize <= 4 for a in arrays) else np.float64

@@ -1,4 +1,4 @@
-"""The frames' Gaussians on the rotation group, and their product."""
+"""Orientations in several frames: quaternion signs, and a tangent space that they share."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,45 +6,45 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core import quaternions
-from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.linalg import stacked_mm
 from jaxkf.core.status import Cause, Status, failure, first_failure
 from jaxkf.motion.layout import Layout, Pose
 
 
 def check_rotations(A: Array, layout: Layout) -> Status:
-    """Poses need frames that only turn."""
+    """For poses, check that the frames' axes are rotations."""
     if not isinstance(layout, Pose):
         return first_failure()
     A = lax.stop_gradient(A)
-    rigid = (
-        jnp.abs(A @ A.mT - np.eye(3, dtype=A.dtype)).max((-2, -1)) < quaternions.LENGTH_TOLERANCE
+    error = jnp.abs(A @ A.mT - np.eye(3, dtype=A.dtype)).max((-2, -1))
+    proper = jnp.vecdot(jnp.cross(A[..., 0], A[..., 1]), A[..., 2]) > 0
+    return failure(
+        Cause.NOT_ROTATION, ~((error < quaternions.LENGTH_TOLERANCE) & proper), "frames.A"
     )
-    handed = jnp.vecdot(jnp.cross(A[..., 0], A[..., 1]), A[..., 2]) > 0
-    return failure(Cause.NOT_ROTATION, ~(rigid & handed), "frames.A")
 
 
 def frame_quaternions(A: Float[Array, "*T P 3 3"]) -> Float[Array, "T P 4"]:
-    """The frames' turns, with no jump in sign; T is 1 for fixed frames."""
+    """The frames' rotations, with no jump in sign over time. T is 1 for fixed frames."""
     return quaternions.continuous(quaternions.from_matrix(A.reshape(-1, *A.shape[-3:])))
 
 
-def on_the_group(found: Gaussian) -> Gaussian:
-    """A Gaussian over quaternions, as a rotation and the covariance of a rotation vector."""
-    q = quaternions.normalized(found.mean)
+def as_rotation(mean: Array, cov: Array) -> tuple[Array, Array]:
+    """A Gaussian over quaternions, as a unit quaternion and the covariance of a rotation vector."""
+    q = quaternions.normalized(mean)
     axes = jnp.eye(4, dtype=q.dtype)
-    J = 2 * quaternions.multiply(axes, quaternions.inverse(q)[..., None, :])[..., :3]
-    return Gaussian(q, stacked_mm(J.mT, found.cov, J))
+    jacobian = 2 * quaternions.multiply(axes, quaternions.inverse(q)[..., None, :])[..., :3]
+    return q, stacked_mm(jacobian.mT, cov, jacobian)
 
 
 def common_tangent(q: Float[Array, "S P 4"], weights: Float[Array, "S P"]) -> tuple[Array, Array]:
-    """A rotation (S, 4) amid those that the frames propose, and the vector from it to each.
+    """The weighted mean (S, 4) of the frames' rotations, and the vector from it to each.
 
     A frame keeps one sign along the whole path. The way round from one frame to the next then
     cannot switch midway, even where they differ by more than half a turn.
     """
     weighted = lax.stop_gradient(q * weights[..., None])
     agreement, P = jnp.einsum("spi,sqi->pq", weighted, weighted), q.shape[1]
+    # The weightiest frame keeps its sign. The others follow one by one, the most decided first.
     signs = (jnp.arange(P) == agreement.diagonal().argmax()).astype(q.dtype)
     for _ in range(P - 1):
         votes = agreement @ signs
@@ -55,7 +55,7 @@ def common_tangent(q: Float[Array, "S P 4"], weights: Float[Array, "S P"]) -> tu
     return base, quaternions.log(quaternions.multiply(q, quaternions.inverse(base)[:, None]))
 
 
-def canonical(q: Float[Array, "S 4"]) -> Float[Array, "S 4"]:
+def with_canonical_signs(q: Float[Array, "S 4"]) -> Float[Array, "S 4"]:
     """The path without jumps in sign, whose first quaternion has its largest entry positive."""
     q = quaternions.continuous(q)
     return q * jnp.sign(q[0, jnp.abs(q[0]).argmax()])

@@ -15,54 +15,83 @@ from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.data.arrays import as_array
 from jaxkf.data.labels import refuse_other_order
-from jaxkf.mixture.frames import Frames, checked
+from jaxkf.mixture.frames import Frames, check_frames
+from jaxkf.motion.blend import mean_path
 from jaxkf.motion.layout import Layout, Pose
 from jaxkf.motion.orientation import check_rotations
-from jaxkf.motion.selection import mean_path
 from jaxkf.motion.spread import in_world
 from jaxkf.motion.via import Via, bend
 
 
 class Path(Gaussian):
-    """A movement in one situation: `mean` (steps, d) and `cov` (steps, d, d).
+    """What `Skill.reproduce` returns: a movement in one situation, as a Gaussian at each step.
 
-    For poses, `mean` has 7 + extra columns and `cov` 6 + extra: see `Pose`.
+    >>> import jaxkf as kf
+    >>> demos, frames = kf.datasets.simulated_reaches(count=5)
+    >>> skill = kf.learn(demos[:4], frames[:4])
+    >>> path = skill.reproduce(frames[4], steps=100)
+    >>> path.cov.shape, path.relevance[[0, -1]].argmax(1)
+    ((100, 2, 2), array([0, 1]))
     """
 
     mean: Float[Array, "*stack steps columns"]
+    """The row at each step, with the columns of a demonstration."""
     cov: Float[Array, "*stack steps n n"]
+    """The covariance at each step. For poses, n is one less than the columns: see `Pose`."""
     times: Float[Array, "*stack steps"]
+    """The time of each step, from 0 to the duration."""
     relevance: Float[Array, "*stack steps P"]
     """Each frame's share in each step's position. A row sums to 1."""
     layout: Layout
+    """What the columns mean: a `Pose`, or plain positions."""
     status: Status
+    """Whether the path could be computed and, if not, why."""
     columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
     """The names of the demonstrations' columns, if they had any."""
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """Compute a central interval for each entry of each step. Poses have none.
+
+        Args:
+            level: the probability that the interval holds, between 0 and 1.
+
+        Returns:
+            The lower and the upper ends, each with the shape of `mean`.
+        """
         if isinstance(self.layout, Pose):
             raise ValueError("A quaternion has no interval. Read std, which has rotation vectors.")
         return super().interval(level)
 
 
 class Skill(Record):
-    """A movement that `learn` found, with the settings that it chose."""
+    """What `learn` returns: a movement that can be reproduced, and the settings chosen for it.
+
+    >>> import jaxkf as kf
+    >>> demos, frames = kf.datasets.simulated_reaches(count=5)
+    >>> skill = kf.learn(demos[:4], frames[:4])
+    >>> print(skill.held_out.shape, skill.held_out_error < 0.1)
+    (4, 1) True
+    """
 
     model: Any
-    """The mixture over [phase, local rows / scale]."""
+    """The mixture over [phase, local rows / scale], where local rows are those seen in a frame."""
     scale: Float[Array, " columns"]
+    """The extent of the demonstrations in each column. The columns of a position share one."""
     shrinkage: Float[Array, ""]
+    """How far each frame's covariance is made isotropic, from 0 to 1."""
     slack: Float[Array, ""]
+    """The standard deviation added in a frame, as a share of the distance from it."""
     reg: Float[Array, ""] | None
-    """None unless the mixture was fitted by EM."""
+    """The `reg` that EM used, or None if the mixture was not fitted by EM."""
     spread: Float[Array, "knots P n n"]
-    """The covariance of its errors in each frame, at evenly spaced phases."""
+    """The covariance of the skill's errors in each frame, at evenly spaced phases."""
     duration: Float[Array, ""]
-    """The mean of the demonstrations'."""
+    """The mean duration of the demonstrations, or 1 if they have no times."""
     held_out: Float[Array, "demos blocks"] | None
     """The RMS error on each demonstration when it was left out; None if there was only one. The
     columns are position, and for poses orientation (in radians) and each extra channel."""
     layout: Layout
+    """What the columns mean: a `Pose`, or plain positions."""
     columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
     """The names of the demonstrations' columns, if they had any."""
 
@@ -72,11 +101,12 @@ class Skill(Record):
 
     @property
     def n_components(self) -> int:
+        """The number of components that was chosen."""
         return self.model.weights.shape[-1]
 
     @property
     def held_out_error(self) -> Float[Array, ""] | None:
-        """The error in position, averaged over the demonstrations."""
+        """The held-out error in position, averaged over the demonstrations."""
         return None if self.held_out is None else self.held_out[..., 0].mean(-1)
 
     def reproduce(
@@ -88,14 +118,17 @@ class Skill(Record):
         duration: Any = None,
         throw: bool = True,
     ) -> Path:
-        """The path in a new situation.
+        """Compute the path in a new situation.
 
         Args:
-            frames: as many as each demonstration had, fixed or with a row for each step.
-            steps: how many, evenly spaced in time; 100, or those of moving frames, by default.
-            via: points to pass through.
-            duration: of the path; the skill's own by default.
+            frames: as many frames as each demonstration had, fixed or with a row for each step.
+            steps: the number of evenly spaced steps; by default 100, or that of moving frames.
+            via: a `Via` with the points to pass through.
+            duration: the path's duration; by default the skill's own.
             throw: raise `NumericalError` on failure; otherwise the path is NaN.
+
+        Returns:
+            A `Path`, with `mean` (steps, columns) and `cov` (steps, n, n).
         """
         if not isinstance(frames, Frames) or not isinstance(via, Via | None):
             raise ValueError(
@@ -130,10 +163,9 @@ def _reproduce(
     if duration.shape != ():
         raise ValueError(f"duration must be one number; got shape {duration.shape}.")
     duration, duration_status = checks.positive(duration, "duration")
-    status = first_failure(
-        checked(frames).status, check_rotations(frames.A, layout), duration_status
-    )
-    # Harmless frames keep NaN out of the gradient of what a batch shares.
+    frames_status = check_frames(frames).status
+    status = first_failure(frames_status, check_rotations(frames.A, layout), duration_status)
+    # Invalid frames are replaced, so that no NaN reaches the gradient of what a batch shares.
     identity = jnp.eye(d, dtype=duration.dtype)
     frames = Frames(jnp.where(status.ok, frames.A, identity), jnp.where(status.ok, frames.b, 0))
     phase = jnp.linspace(0, 1, steps, dtype=duration.dtype)

@@ -25,18 +25,27 @@ _RESPONSE = 0.02
 
 
 class Tracking(Record):
-    """The best motion, and the feedback that returns to it after a disturbance.
+    """What `track` returns: the best motion, and the feedback that corrects a disturbance.
 
     At step t, apply `acceleration[t] - gain[t] @ [x - position[t], v - velocity[t]]`.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> path = kf.Gaussian(np.linspace(0, 1, 20)[:, None], np.full((20, 1, 1), 0.01))
+    >>> motion = kf.track(path, dt=0.1)
+    >>> motion.velocity[10].round(2), motion.gain.shape
+    (array([0.53]), (20, 1, 2))
     """
 
     position: Float[Array, "steps columns"]
+    """The planned position at each step, with the columns of the path's mean."""
     velocity: Float[Array, "steps n"]
+    """The planned velocity, with the columns of the path's covariance."""
     acceleration: Float[Array, "steps n"]
-    """Held until the next step. The last is zero."""
+    """The planned acceleration, which is held until the next step. The last is zero."""
     gain: Float[Array, "steps n 2*n"]
-    """The stiffness, and beside it the damping."""
+    """The feedback gain: the stiffness, and beside it the damping."""
     status: Status
+    """Whether the motion could be computed and, if not, why."""
 
 
 def track(
@@ -48,8 +57,9 @@ def track(
     control_cost: Any = None,
     throw: bool = True,
 ) -> Tracking:
-    """Minimize Σ (x − μ)' Σ⁻¹ (x − μ) + r |u|² for a point mass whose acceleration is u.
+    """Plan a motion that follows a path, closely where it is certain and loosely elsewhere.
 
+    The motion minimizes Σ (x − μ)' Σ⁻¹ (x − μ) + r |u|² for a point mass whose acceleration is u.
     Each step is x ← x + v dt + u dt² / 2 and v ← v + u dt.
 
     Args:
@@ -60,6 +70,14 @@ def track(
         control_cost: r, one number or one for each column of `cov`. By default it is such that,
             at the path's mean variance, the controller responds in a fiftieth of the duration.
         throw: raise `NumericalError` on failure; otherwise the result is NaN.
+
+    Returns:
+        A `Tracking`, with the motion and its feedback gains at each step.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> path = kf.Gaussian(np.linspace(0, 1, 20)[:, None], np.full((20, 1, 1), 0.01))
+    >>> kf.track(path, dt=0.1).position[-1].round(2)
+    array([1.])
     """
     if not isinstance(path, Gaussian):
         raise ValueError(f"path must be a kf.Path or a kf.Gaussian; got {type(path).__name__}.")
@@ -94,9 +112,8 @@ def _track(
         ("control_cost", dt if r is None else r, [(), (n,)]),
     ):
         if array.shape not in fits:
-            raise ValueError(
-                f"{name} must have shape {' or '.join(map(str, fits))}; got {array.shape}."
-            )
+            shapes = " or ".join(map(str, fits))
+            raise ValueError(f"{name} must have shape {shapes}; got {array.shape}.")
     (mean, cov, dt, start, velocity), status = together(
         checks.finite(mean, "path.mean", rows=True),
         checks.covariance(cov, "path.cov", definite=True),
@@ -105,31 +122,29 @@ def _track(
         checks.finite(velocity, "velocity"),
     )
     if r is None:
-        r = (_RESPONSE * dt * (S - 1)) ** 4 / layout.pooled(variances_of(cov).mean(0))
+        r = (_RESPONSE * dt * (S - 1)) ** 4 / layout._pooled(variances_of(cov).mean(0))
     r, r_status = checks.positive(r, "control_cost")
     # With one step as the unit of time, the matrices are constants.
     r = jnp.broadcast_to(r, n) / dt**4
-    A, B, H = (
-        np.kron(a, np.eye(n)).astype(mean.dtype) for a in ([[1, 1], [0, 1]], [[0.5], [1]], [[1, 0]])
-    )
+    for_each_axis = lambda a: np.kron(a, np.eye(n)).astype(mean.dtype)  # noqa: E731
+    A, B, H = map(for_each_axis, ([[1, 1], [0, 1]], [[0.5], [1]], [[1, 0]]))
 
-    # The best motion is the likeliest one, if u is noise and the path a measurement.
-    along = layout.unrolled(mean)
+    # With u as process noise and the path as a measurement, the best motion is the smoothed one.
+    target = layout._cumulative_steps(mean)
     x0 = jnp.concatenate([layout.difference(start, mean[0]), velocity * dt])
     known = Prior(np.zeros_like(A), at="first")
     model = StateSpaceModel(A=A, W=B, Q=Diagonal(1 / r), H=H, R=cov, x0=x0, P0=known)
-    best = kalman_smoother(model, along, method="sequential")
+    best = kalman_smoother(model, target, method="sequential")
     x, v = best.mean[:, :n], best.mean[:, n:] / dt
 
     # Backwards in time, the control's Riccati recursion is that of the transposed filter.
-    roots = (Factored.of(cov).W @ H).mT[::-1]
+    roots = (Factored.of(cov).whitening @ H).mT[::-1]
     dual = StateSpaceModel(A=A.T, W=roots, Q=H @ H.T, H=B.T, R=Diagonal(r), P0=np.zeros_like(A))
     riccati = kalman_filter(dual, jnp.zeros_like(x), method="sequential")
     gain = riccati.gain[-2::-1].mT @ A / jnp.repeat(jnp.stack([dt**2, dt]), n)
 
     status = first_failure(status, r_status, best.status, riccati.status)
-    last = lambda a: jnp.concatenate([a, jnp.zeros_like(a[:1])])  # noqa: E731
-    result = Tracking(
-        layout.move(mean, x - along), v, last(jnp.diff(v, axis=0) / dt), last(gain), status
-    )
-    return nan_unless(status.ok, result)
+    # The last step has no control.
+    pad = lambda a: jnp.concatenate([a, jnp.zeros_like(a[:1])])  # noqa: E731
+    position, acceleration = layout.move(mean, x - target), jnp.diff(v, axis=0) / dt
+    return nan_unless(status.ok, Tracking(position, v, pad(acceleration), pad(gain), status))

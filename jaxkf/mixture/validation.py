@@ -1,25 +1,34 @@
-"""Checks that a mixture's arrays fit each other, and that samples fit the mixture."""
+"""Checks that a mixture's arrays are valid and fit each other, and that samples fit the mixture."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxkf.core.status import Cause, Status, failure
+from jaxkf.core import checks
+from jaxkf.core.status import Cause, Status, failure, raise_failure
 from jaxkf.data.arrays import own_array
-from jaxkf.mixture.samples import Data
+from jaxkf.mixture.samples import Dataset
+
+T = TypeVar("T")
+
+
+def value_or_raise(result: tuple[T, Status], throw: bool) -> T:
+    """The value that a compiled function returned beside its status. A failure may be raised."""
+    raise_failure(result[1], throw)
+    return result[0]
 
 
 def as_weights(weights: Any) -> Any:
-    """Mixing weights as an array."""
+    """Mixing weights as an array (..., K)."""
     weights = own_array(weights, "weights")
     if weights.ndim == 0 or weights.shape[-1] == 0:
         raise ValueError(f"weights must have shape (K,) with K > 0; got {weights.shape}.")
     return weights
 
 
-def shaped(value: Any, name: str, axes: tuple[int | str, ...], fitting: str) -> Any:
-    """An array with the given axes; one that is given by name may have any length but 0."""
+def with_shape(value: Any, name: str, axes: tuple[int | str, ...], fitting: str) -> Any:
+    """The value as an array with these axes. A named axis may have any length but 0."""
     array = own_array(value, name)
     if array.ndim != len(axes) or not all(
         n == axis or (isinstance(axis, str) and n > 0)
@@ -30,12 +39,21 @@ def shaped(value: Any, name: str, axes: tuple[int | str, ...], fitting: str) -> 
     return array
 
 
-def checked_weights(weights: Array) -> tuple[Array, Status]:
-    """Mixing weights, scaled to sum to 1."""
-    total = weights.sum(-1, keepdims=True)
-    bad = ~((weights >= 0) & (total > 0) & jnp.isfinite(total)).all()
-    weights = jnp.where(bad, 1, weights)
-    return weights / weights.sum(-1, keepdims=True), failure(Cause.NOT_WEIGHTS, bad, "weights")
+def check_array(array: Array, name: str, definite: bool) -> tuple[Array, Status]:
+    """Check the values in a mixture's field, by the rule for the field's name.
+
+    Weights come back scaled to sum to 1. Without `definite`, a covariance may be singular.
+    """
+    if name == "covs":
+        return checks.covariance(array, name, definite=definite)
+    if name == "noise":
+        return checks.positive(array, name)
+    if name != "weights":
+        return checks.finite(array, name, rows=True)
+    total = array.sum(-1, keepdims=True)
+    bad = ~((array >= 0) & (total > 0) & jnp.isfinite(total)).all()
+    weights = jnp.where(bad, 1, array)
+    return weights / weights.sum(-1, keepdims=True), failure(Cause.NOT_WEIGHTS, bad, name)
 
 
 def check_single(model: Any, needed_by: str) -> None:
@@ -47,9 +65,8 @@ def check_single(model: Any, needed_by: str) -> None:
         )
 
 
-def check_data(model: Any, data: Data, needed_by: str) -> None:
-    """Check that the samples have the mixture's shape."""
-    check_single(model, needed_by)
+def check_data(model: Any, data: Dataset) -> None:
+    """Check that the samples and their features have the shapes that the mixture needs."""
     if data.X.shape[1:] != model.sample_shape:
         fits = ", ".join(map(str, model.sample_shape))
         raise ValueError(f"X must have shape (N, {fits}) for this mixture; got {data.X.shape}.")
@@ -57,7 +74,7 @@ def check_data(model: Any, data: Data, needed_by: str) -> None:
 
 
 def feature_rows(model: Any, features: Array | None, rows: tuple[int, ...]) -> Array | None:
-    """The features, if the mixture has any, with one row for each sample."""
+    """The features, if the mixture takes any, with one row for each sample."""
     q = model.n_features
     if (features is None) != (q == 0):
         raise ValueError(f"{type(model).__name__} {'needs' if q else 'takes no'} features.")
