@@ -4,12 +4,10 @@ Only `covs` and `adapt` form a D × D matrix. Of the samples' covariance S, the 
 S B' and the diagonal, which `Statistics.cov` holds side by side.
 """
 
-import functools
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core.gaussian import Gaussian
@@ -27,7 +25,7 @@ from jaxkf.mixture.statistics import Statistics, log_weights, mixing_weights, un
 from jaxkf.mixture.validation import as_weights, with_shape
 
 
-class FactorMixture(Framed):
+class FactorMixture(quadratic.FusedMixture, Framed):
     """What `TPMFA` and `TPMPPCA` share."""
 
     means: Any
@@ -145,18 +143,12 @@ class FactorMixture(Framed):
         count = D * d - d * (d - 1) // 2 + (1 if self._isotropic else D)
         return D + min(count, D * (D + 1) // 2)
 
-    def _e_step(self, cache: Woodbury, samples: Samples, ridge: Ridge) -> Expectation:
-        model, fixed_ridge = lax.stop_gradient((self, ridge))
-        return quadratic.with_fallback(
-            lambda: cache.fused_e_step(log_weights(self.weights), self.means, samples),
-            functools.partial(super()._e_step, cache, samples, ridge),
-            model._fused_is_accurate(),
-            lambda statistics: model._m_step(statistics, fixed_ridge)._fused_is_accurate(),
-        )
+    def _fused_e_step(self, cache: Woodbury, samples: Samples) -> Expectation:
+        return cache.fused_e_step(log_weights(self.weights), self.means, samples)
 
-    def _fused_is_accurate(self) -> Array:
-        variances, precisions = (self.loadings**2).sum(-1) + self._psi, 1 / self._psi.clip(min=0)
-        return quadratic.is_accurate(self.weights, self.means, variances, precisions)
+    def _diagonals(self, cache: Any) -> tuple[Array, Array, Array]:
+        # The fused E-step multiplies by Ψ⁻¹, which bounds the diagonal of Σ⁻¹.
+        return self.means, (self.loadings**2).sum(-1) + self._psi, 1 / jnp.maximum(self._psi, 0)
 
 
 class TPMFA(FactorMixture):

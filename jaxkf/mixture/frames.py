@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks, quaternions
-from jaxkf.core.fast_primal import fast_primal
+from jaxkf.core.fast_primal import fast_primal, sequential_vmap
 from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangularize
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.printing import Record
@@ -132,13 +132,12 @@ class CheckedFrames(NamedTuple):
     A: Matrix
     inverse: Matrix
     b: Matrix
-    steps: tuple[int, ...]
     status: Status
 
 
 def check_frames(frames: Frames) -> CheckedFrames:
     """Check that the frames are finite and invertible, whatever the units of their axes."""
-    steps = _steps(frames)
+    _steps(frames)
     A, A_status = checks.finite(frames.A, "frames.A", rows=True)
     b, b_status = checks.finite(frames.b, "frames.b", rows=True)
     values = lax.stop_gradient(A)
@@ -148,7 +147,7 @@ def check_frames(frames: Frames) -> CheckedFrames:
     inverse = _differentiable_inverse(A, jnp.where(singular[..., None, None], 0, inverse))
     status = first_failure(A_status, b_status, failure(Cause.NOT_INVERTIBLE, singular, "frames.A"))
     lanes = lambda a: jnp.moveaxis(a, 0, -1) if a.ndim == 4 else a[..., None]  # noqa: E731
-    return CheckedFrames(lanes(A), lanes(inverse), lanes(b[..., None]), steps, status)
+    return CheckedFrames(lanes(A), lanes(inverse), lanes(b[..., None]), status)
 
 
 def _differentiable_inverse(A: Array, known: Array) -> Array:
@@ -161,8 +160,8 @@ def _differentiable_inverse(A: Array, known: Array) -> Array:
 
 @compiled
 def _to_local(frames: Frames, x: Array) -> tuple[Array, Status]:
-    _, inverse, b, steps, status = check_frames(frames)
-    D = b.shape[-3]
+    _, inverse, b, status = check_frames(frames)
+    steps, D = frames.steps, b.shape[-3]
     if x.ndim != 2 or x.shape[1] != D or steps not in ((), x.shape[:1]):
         hint = " If its first column is time, use frames.with_time()."
         raise ValueError(
@@ -174,18 +173,25 @@ def _to_local(frames: Frames, x: Array) -> tuple[Array, Status]:
     return nan_unless(status.ok & finite[..., None], X), status
 
 
-def product(
-    frames: CheckedFrames, means: Float[Array, "K P D"], whitening: Float[Array, "K P D D"]
-) -> tuple[Float[Array, "*T K D"], Float[Array, "*T K D D"]]:
+def check_frame_count(frames: Frames, P: int, D: int, hint: str = "") -> None:
+    """Check that there are P frames of D dimensions."""
+    if (given := frames.b.shape[-2:]) != (P, D):
+        raise ValueError(
+            f"frames must hold {P} frames of {D} dimensions; got {given[0]} of {given[1]}.{hint}"
+        )
+
+
+@sequential_vmap
+def product(frames: Frames, means: Float[Array, "K P D"], whitening: Array) -> tuple[Any, Status]:
     """The mean and covariance of Π N(A μ + b, A Σ A') over the frames, given Σ's whitening.
 
     The product is a least-squares problem, which is solved by orthogonalization. Summing the
     precisions would lose a loose frame beside one that is many orders of magnitude tighter.
     """
-    A, inverse, b, steps, _ = frames
+    (A, inverse, b, status), steps = check_frames(frames), frames.steps
     mean, cov = product_in_lanes(A, inverse, b, means[..., None, None], whitening[..., None])
     time_first = lambda a: jnp.moveaxis(a, -1, 0).reshape(*steps, *a.shape[:-1])  # noqa: E731
-    return time_first(mean[:, :, 0]), time_first(cov)
+    return (time_first(mean[:, :, 0]), time_first(cov)), status
 
 
 @fast_primal

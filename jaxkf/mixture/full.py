@@ -1,18 +1,15 @@
 """Components with full covariances, with frames or without: equations 49 to 52."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.linalg import square_root, whiten
 from jaxkf.mixture import quadratic
-from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.loop import Expectation
 from jaxkf.mixture.partition import Partition
 from jaxkf.mixture.samples import Samples
@@ -51,7 +48,7 @@ class Factored(NamedTuple):
         return self.log_peaks[:, None] - 0.5 * ((self.whitening @ residuals) ** 2).sum((1, 2))
 
 
-class FullMixture(Mixture):
+class FullMixture(quadratic.FusedMixture):
     """What `GMM` and `TPGMM` share."""
 
     means: Any
@@ -98,21 +95,14 @@ class FullMixture(Mixture):
     def _component_parameters(self, D: int) -> int:
         return D + D * (D + 1) // 2
 
-    def _e_step(self, cache: Factored, samples: Samples, ridge: Ridge) -> Expectation:
-        log_peaks, means = log_weights(self.weights) + cache.log_peaks, self._per_frame(self.means)
-        model, factored, fixed_ridge = lax.stop_gradient((self, cache, ridge))
-        return quadratic.with_fallback(
-            lambda: quadratic.e_step(log_peaks, means, cache.whitening, samples),
-            functools.partial(super()._e_step, cache, samples, ridge),
-            model._fused_is_accurate(factored),
-            lambda statistics: model._m_step(statistics, fixed_ridge)._fused_is_accurate(),
-        )
+    def _fused_e_step(self, cache: Factored, samples: Samples) -> Expectation:
+        log_peaks = log_weights(self.weights) + cache.log_peaks
+        return quadratic.e_step(log_peaks, self._per_frame(self.means), cache.whitening, samples)
 
-    def _fused_is_accurate(self, factored: Factored | None = None) -> Array:
-        whitening, pivots = factored or Factored.of(self._per_frame(self.covs))
+    def _diagonals(self, cache: Factored | None) -> tuple[Array, Array, Array]:
+        whitening, pivots = cache or Factored.of(self._per_frame(self.covs))
         precisions = jnp.where(pivots > 0, (whitening**2).sum(-2), jnp.inf)
-        means, variances = self._per_frame(self.means), variances_of(self._per_frame(self.covs))
-        return quadratic.is_accurate(self.weights, means, variances, precisions)
+        return self._per_frame(self.means), variances_of(self._per_frame(self.covs)), precisions
 
 
 def variances_of(covs: Array) -> Array:

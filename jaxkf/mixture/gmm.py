@@ -7,13 +7,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core import checks, tuning
-from jaxkf.core.fast_primal import sequential_vmap
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure, nan_unless
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.mixture.base import Mixture, over_stack
-from jaxkf.mixture.frames import Frames, check_frames, product
+from jaxkf.mixture.frames import Frames, check_frame_count, product
 from jaxkf.mixture.full import Factored, FullMixture, as_diagonal
 from jaxkf.mixture.mode import highest_peak
 from jaxkf.mixture.regression import as_columns, components, regress, single_gaussian
@@ -202,25 +201,16 @@ class TPGMM(FullMixture, Framed):
 @compiled
 def _adapt(model: Any, frames: Frames) -> tuple[GMM, Status]:
     check_single(model, "adapt")
-    (P, D), given = model.sample_shape, frames.b.shape[-2:]
-    if given != (P, D):
-        raise ValueError(
-            f"frames must hold {P} frames of {D} dimensions; got {given[0]} of {given[1]}."
-            + " If the first column is time, use frames.with_time()." * (given == (P, D - 1))
-        )
+    P, D = model.sample_shape
+    hint = " If the first column is time, use frames.with_time()."
+    check_frame_count(frames, P, D, hint if frames.b.shape[-2:] == (P, D - 1) else "")
     model, status = model._checked()
     whitening = Factored.of(model.covs).whitening
     size = tuning.rows_per_chunk(whitening.size, whitening)
-    (means, covs), frames_status = _checked_product(frames, model.means, whitening, batch_size=size)
+    (means, covs), frames_status = product(frames, model.means, whitening, batch_size=size)
     gmm = GMM(jnp.broadcast_to(model.weights, means.shape[:-1]), means, covs)
     status = first_failure(status, frames_status)
     return nan_unless(status.ok, gmm), status
-
-
-@sequential_vmap
-def _checked_product(frames: Frames, means: Array, whitening: Array) -> tuple[Any, Status]:
-    checked = check_frames(frames)
-    return product(checked, means, whitening), checked.status
 
 
 def gmr(gmm: GMM, t: Any, inputs: Any = (0,), *, throw: bool = True) -> Gaussian:

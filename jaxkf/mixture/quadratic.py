@@ -3,51 +3,60 @@
 A log-density is linear in the features [1, x, x x'], and the statistics are weighted sums of the
 same features, which all components share. That is several times faster than the generic E-step,
 which centres the samples on each component. But the sums cancel when a component is narrow and far
-from the centre of the data, so `with_fallback` then takes the generic E-step.
+from the centre of the data, so `FusedMixture` then takes the generic E-step.
 """
 
-from collections.abc import Callable
+import abc
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxkf.core.transforms import any_member
+from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.loop import Expectation
 from jaxkf.mixture.samples import Chunk, Samples, reduce_chunks, zeros_like_result
+from jaxkf.mixture.scaling import Ridge
 from jaxkf.mixture.statistics import Statistics, normalize, outer, reciprocal
 
 # The largest factor by which cancellation may magnify a rounding error, by the dtype's bytes.
 _MAGNIFICATION = {4: 1e4, 8: 1e6}
 
 
-def is_accurate(weights: Array, means: Array, variances: Array, precisions: Array) -> Array:
-    """Whether the features are accurate for components with these (K, P, D) means and diagonals."""
-    magnification = jnp.where(weights > 0, ((means**2 + variances) * precisions).sum((1, 2)), 0)
-    return (magnification <= _MAGNIFICATION[means.dtype.itemsize]).all()
+class FusedMixture(Mixture):
+    """A structure that has a fused E-step, and falls back on the generic one where that cancels."""
 
+    @abc.abstractmethod
+    def _fused_e_step(self, cache: Any, samples: Samples) -> Expectation:
+        """The E-step on features that all components share."""
 
-def with_fallback(
-    fused: Callable[[], Expectation],
-    generic: Callable[[], Expectation],
-    accurate_before: Bool[Array, ""],
-    accurate_after: Callable[[Statistics], Bool[Array, ""]],
-) -> Expectation:
-    """The fused E-step if it is accurate for the model and for the next; else the generic one."""
-    # `jit` lets the shapes and the branch share one trace.
-    fused, skip = jax.jit(fused), any_member(~accurate_before)
-    result = lax.cond(skip, lambda: zeros_like_result(fused), fused)
-    repeat = skip | any_member(~accurate_after(lax.stop_gradient(result.statistics)))
-    return lax.cond(repeat, generic, lambda: result)
+    @abc.abstractmethod
+    def _diagonals(self, cache: Any) -> tuple[Array, Array, Array]:
+        """The means, and the diagonals of Σ and of Σ⁻¹, each (K, P, D). `cache` may be None."""
+
+    def _e_step(self, cache: Any, samples: Samples, ridge: Ridge) -> Expectation:
+        # `jit` lets the shapes and the branch share one trace.
+        fused, generic = jax.jit(lambda: self._fused_e_step(cache, samples)), super()._e_step
+        model, fixed_cache, fixed_ridge = lax.stop_gradient((self, cache, ridge))
+        skip = model._cancels(fixed_cache)
+        result = lax.cond(skip, lambda: zeros_like_result(fused), fused)
+        # The statistics must also be accurate for the mixture that they lead to.
+        after = model._m_step(lax.stop_gradient(result.statistics), fixed_ridge)
+        repeat = skip | after._cancels(None)
+        return lax.cond(repeat, lambda: generic(cache, samples, ridge), lambda: result)
+
+    def _cancels(self, cache: Any) -> Array:
+        """Whether the features lose too many digits, for this or any other member of a `vmap`."""
+        means, variances, precisions = self._diagonals(cache)
+        factors = jnp.where(self.weights > 0, ((means**2 + variances) * precisions).sum((1, 2)), 0)
+        return any_member(~(factors <= _MAGNIFICATION[means.dtype.itemsize]).all())
 
 
 def e_step(
-    log_peaks: Float[Array, " K"],
-    means: Float[Array, "K P D"],
-    whitening: Float[Array, "K P D D"],
-    samples: Samples,
+    log_peaks: Array, means: Float[Array, "K P D"], whitening: Array, samples: Samples
 ) -> Expectation:
     """The E-step under the weighted densities exp(log_peaks − |whitening (x − μ)|² / 2)."""
     K, P, D = means.shape

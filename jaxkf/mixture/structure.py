@@ -97,7 +97,7 @@ class CovarianceStructure(Record):
     # What all structures share
 
     def _e_step(self, cache: Any, samples: Samples, ridge: Ridge) -> Expectation:
-        """The E-step. A structure may override it with a faster form; see `quadratic.py`."""
+        """The E-step. `quadratic.FusedMixture` overrides it with a faster form."""
 
         def measure(chunk: Chunk) -> Expectation:
             h, log_density = stats.normalize(self._logits(cache, chunk.x))

@@ -10,15 +10,17 @@ from jaxtyping import Array, Float
 
 from jaxkf.core import quaternions
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, first_failure, raise_failure
+from jaxkf.core.status import raise_failure
 from jaxkf.data.arrays import as_array
 from jaxkf.data.labels import Labels, is_labelled, match_rows, refuse_other_order
 from jaxkf.data.series import read_members
 from jaxkf.data.time_axis import as_clock, is_time, seconds
-from jaxkf.mixture.frames import Frames, check_frames
+from jaxkf.mixture.frames import Frames
 from jaxkf.motion.layout import Layout, Pose
-from jaxkf.motion.orientation import check_rotations, frame_quaternions
+from jaxkf.motion.orientation import frame_quaternions, frames_status
 from jaxkf.motion.resampling import distinct_times, interpolated, smoothed
+
+_frames_status = compiled(frames_status)
 
 
 class Recording(NamedTuple):
@@ -111,7 +113,10 @@ def _recording(demo: Any, index: Any, frames: Frames, times: Any, layout: Layout
     _refuse(missing, "It holds NaN or infinity at row {}. Drop or fill such rows.")
     if frames.steps not in ((), (len(rows),)):
         raise ValueError(f"It has {len(rows)} rows, but its frames move over {frames.steps[0]}.")
-    _require_valid_frames(frames, layout)
+    # The time axis is padded to a power of two, so that many lengths share one program.
+    steps = np.arange(2 ** (max(frames.steps, default=1) - 1).bit_length())
+    padded = _map_moving(lambda a: a.take(steps, 0, mode="clip"), frames)
+    raise_failure(_frames_status(padded, layout))
     if isinstance(layout, Pose):
         q = rows[:, 3:7]
         off = np.abs(np.linalg.norm(q, axis=1) - 1) > quaternions.LENGTH_TOLERANCE
@@ -145,18 +150,6 @@ def _refuse(bad: Any, message: str) -> None:
     """Raise the message, with the number of the first bad row, if there is one."""
     if bad.any():
         raise ValueError(message.format(bad.argmax()))
-
-
-def _require_valid_frames(frames: Frames, layout: Layout) -> None:
-    # The time axis is padded to a power of two, so that many lengths share one program.
-    rows = np.arange(2 ** (max(frames.steps, default=1) - 1).bit_length())
-    padded = _map_moving(lambda a: a.take(rows, 0, mode="clip"), frames)
-    raise_failure(_frames_status(padded, layout))
-
-
-@compiled
-def _frames_status(frames: Frames, layout: Layout) -> Status:
-    return first_failure(check_frames(frames).status, check_rotations(frames.A, layout))
 
 
 class Grid(NamedTuple):

@@ -1,5 +1,6 @@
 """From demonstrations to a skill, with the settings chosen on held-out demonstrations."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
@@ -102,20 +103,12 @@ def learn(
     tried = slice(None if len(recordings) > 2 else 1)
     fit_settings: Any = np.array(list(itertools.product(K, reg)), float)[tried]
     blend_settings: Any = np.array(list(itertools.product(shrinkage, slack)), float)[tried]
-    best = choose(grid, fit_settings, blend_settings, row_layout, method=method)
-    raise_failure(best.status)
-
-    durations = [r.duration for r in recordings if r.duration is not None]
-    skill = Skill(
-        model=jax.tree.map(lambda a: a[: int(best.fit_settings[0])], best.model),
-        scale=grid.scale,
-        shrinkage=best.blend_settings[0],
-        slack=best.blend_settings[1],
-        reg=None if model is None else best.fit_settings[1],
-        spread=best.spread,
-        duration=np.mean(durations or [1.0]),  # pyright: ignore[reportArgumentType]
-        held_out=best.held_out,
-        layout=row_layout,
+    skill, best_K, status = choose(grid, fit_settings, blend_settings, row_layout, method=method)
+    raise_failure(status)
+    skill = dataclasses.replace(
+        skill,
+        model=jax.tree.map(lambda a: a[: int(best_K)], skill.model),
+        duration=np.mean([r.duration for r in recordings if r.duration is not None] or [1.0]),
         columns=next(filter(None, map(entry_names, _members(demos))), None),
     )
     return _cast_like(skill, [*_members(demos), *jax.tree.leaves(_members(frames))])

@@ -8,19 +8,19 @@ from jaxtyping import Array, Float
 from jaxkf.core import quaternions
 from jaxkf.core.linalg import stacked_mm
 from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.mixture.frames import Frames, check_frames
 from jaxkf.motion.layout import Layout, Pose
 
 
-def check_rotations(A: Array, layout: Layout) -> Status:
-    """For poses, check that the frames' axes are rotations."""
+def frames_status(frames: Frames, layout: Layout) -> Status:
+    """Check that the frames are valid and, for poses, that their axes are rotations."""
+    status, A = check_frames(frames).status, lax.stop_gradient(frames.A)
     if not isinstance(layout, Pose):
-        return first_failure()
-    A = lax.stop_gradient(A)
+        return status
     error = jnp.abs(A @ A.mT - np.eye(3, dtype=A.dtype)).max((-2, -1))
     proper = jnp.vecdot(jnp.cross(A[..., 0], A[..., 1]), A[..., 2]) > 0
-    return failure(
-        Cause.NOT_ROTATION, ~((error < quaternions.LENGTH_TOLERANCE) & proper), "frames.A"
-    )
+    rotation = (error < quaternions.LENGTH_TOLERANCE) & proper
+    return first_failure(status, failure(Cause.NOT_ROTATION, ~rotation, "frames.A"))
 
 
 def frame_quaternions(A: Float[Array, "*T P 3 3"]) -> Float[Array, "T P 4"]:

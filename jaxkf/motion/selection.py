@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, first_failure
+from jaxkf.core.status import Status, first_in_batch
 from jaxkf.mixture.base import fit_partition
 from jaxkf.mixture.em import em
 from jaxkf.mixture.gmm import TPGMM
@@ -22,6 +22,7 @@ from jaxkf.motion import spread
 from jaxkf.motion.blend import mean_path
 from jaxkf.motion.demonstrations import Grid
 from jaxkf.motion.layout import Layout, Pose
+from jaxkf.motion.skill import Skill
 
 _MAX_FOLDS = 10
 _CONFIDENCE = 0.9
@@ -39,50 +40,45 @@ class FitMethod(NamedTuple):
     """Whether the product over frames comes before GMR."""
 
 
-class Selection(NamedTuple):
-    """The best candidate, fitted to all the demonstrations."""
-
-    model: Any
-    fit_settings: Float[Array, " 2"]
-    """K and `reg`."""
-    blend_settings: Float[Array, " 2"]
-    """The shrinkage and the slack."""
-    spread: Array
-    held_out: Float[Array, "demos blocks"] | None
-    status: Status
-
-
 @compiled
 def choose(
     grid: Grid, fit_settings: Array, blend_settings: Array, layout: Layout, *, method: FitMethod
-) -> Selection:
-    """Try each row [K, reg] of `fit_settings` with each row [shrinkage, slack] of the other."""
-    n, d = len(grid.rows), grid.frames.b.shape[-1]
+) -> tuple[Skill, Array, Status]:
+    """Try each row [K, reg] of `fit_settings` with each row [shrinkage, slack] of the other.
+
+    The result is the best skill, fitted to all the demonstrations, then its K, and its status. The
+    skill has a duration of 1, and its mixture is still padded to `method.max_components`.
+    """
     # An error has three columns for a rotation, where a row has four.
     units = jnp.delete(grid.scale, 3) if isinstance(layout, Pose) else grid.scale
     models, statuses = _fit_folds(grid.local, fit_settings, method)
-    if n == 1:
-        model, status = _pick((models, statuses), 0, 0)
-        guess = spread.from_one(grid.local[0, ..., :d], units)
-        return Selection(model, fit_settings[0], blend_settings[0], guess, None, status)
+    if len(grid.rows) == 1:
+        i, j, scores = 0, 0, None
+        cov = spread.from_one(grid.local[0, ..., : grid.frames.b.shape[-1]], units)
+    else:
+        held_out = functools.partial(_held_out, grid, layout, method)
+        i, j, scores = _best_candidate(held_out, models, blend_settings, units, layout)
+        errors, relevance = held_out(_pick(models, i), blend_settings[j, None], lambda *both: both)
+        cov = spread.from_errors(errors[:, 0], grid.frames.A, relevance[:, 0], units, layout)
+    (K, reg), (shrinkage, slack), model = fit_settings[i], blend_settings[j], _pick(models, i, -1)
+    reg = None if method.cls is None else reg
+    skill = Skill(model, grid.scale, shrinkage, slack, reg, cov, jnp.ones(()), scores, layout)
+    return skill, K, first_in_batch(_pick(statuses, i))
 
+
+def _best_candidate(held_out: Any, models: Any, settings: Any, units: Any, layout: Layout) -> Any:
+    """The rows of the best fit and blend settings, and their RMS errors (demos, blocks)."""
     labels = layout._blocks(len(units))
     in_block = labels[:, None] == np.unique(labels)
 
     def rms(errors: Float[Array, "G n"], _: Array) -> Float[Array, " blocks"]:
         return jnp.sqrt((errors**2).mean(-2) @ in_block)
 
-    held_out = functools.partial(_held_out, grid, layout, method)
-    scores = lax.map(lambda folds: held_out(folds, blend_settings, rms), models)
+    scores = lax.map(lambda folds: held_out(folds, settings, rms), models)
     # Position, orientation and each extra channel count in proportion to their own extents.
-    totals = (scores / units[in_block.argmax(0)]).sum(-1)
-    i, j = jnp.divmod(best_by_paired_t_test(totals.mT.reshape(-1, n)), len(blend_settings))
-
-    folds, best = _pick(models, i), blend_settings[j]
-    errors, relevance = held_out(folds, best[None], lambda *both: both)
-    measured = spread.from_errors(errors[:, 0], grid.frames.A, relevance[:, 0], units, layout)
-    status = first_failure(*(_pick(statuses, i, fold) for fold in range(len(folds.weights))))
-    return Selection(_pick(folds, -1), fit_settings[i], best, measured, scores[i, :, j], status)
+    totals = (scores / units[in_block.argmax(0)]).sum(-1).mT
+    i, j = jnp.divmod(best_by_paired_t_test(lax.collapse(totals, 0, 2)), len(settings))
+    return i, j, scores[i, :, j]
 
 
 def _pick(tree: Any, *index: Any) -> Any:

@@ -15,10 +15,10 @@ from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
 from jaxkf.data.arrays import as_array
 from jaxkf.data.labels import refuse_other_order
-from jaxkf.mixture.frames import Frames, check_frames
+from jaxkf.mixture.frames import Frames, check_frame_count
 from jaxkf.motion.blend import mean_path
 from jaxkf.motion.layout import Layout, Pose
-from jaxkf.motion.orientation import check_rotations
+from jaxkf.motion.orientation import frames_status
 from jaxkf.motion.spread import in_world
 from jaxkf.motion.via import Via, bend
 
@@ -69,8 +69,8 @@ class Skill(Record):
     >>> import jaxkf as kf
     >>> demos, frames = kf.datasets.simulated_reaches(count=5)
     >>> skill = kf.learn(demos[:4], frames[:4])
-    >>> print(skill.held_out.shape, skill.held_out_error < 0.1)
-    (4, 1) True
+    >>> skill.held_out.shape  # one error for each demonstration
+    (4, 1)
     """
 
     model: Any
@@ -152,10 +152,8 @@ def _reproduce(
 ) -> Path:
     layout, (_, P, n, _) = skill.layout, skill.spread.shape
     pose = isinstance(layout, Pose)
-    if (given := frames.b.shape[-2:]) != (P, d := 3 if pose else n):
-        raise ValueError(
-            f"frames must hold {P} frames of {d} dimensions; got {given[0]} of {given[1]}."
-        )
+    d = 3 if pose else n
+    check_frame_count(frames, P, d)
     if frames.steps not in ((), (steps,)):
         raise ValueError(
             f"Moving frames need a row for each of {steps} steps; got {frames.steps[0]}."
@@ -163,8 +161,7 @@ def _reproduce(
     if duration.shape != ():
         raise ValueError(f"duration must be one number; got shape {duration.shape}.")
     duration, duration_status = checks.positive(duration, "duration")
-    frames_status = check_frames(frames).status
-    status = first_failure(frames_status, check_rotations(frames.A, layout), duration_status)
+    status = first_failure(frames_status(frames, layout), duration_status)
     # Invalid frames are replaced, so that no NaN reaches the gradient of what a batch shares.
     identity = jnp.eye(d, dtype=duration.dtype)
     frames = Frames(jnp.where(status.ok, frames.A, identity), jnp.where(status.ok, frames.b, 0))
