@@ -1,4 +1,4 @@
-"""Pictures, on matplotlib. Each function draws on `ax=`, or a new figure, and returns the axes."""
+"""Plots with matplotlib. Each function draws on `ax=` or a new figure, and returns the axes."""
 
 import importlib
 from collections.abc import Mapping
@@ -35,31 +35,28 @@ def _new(*grid: int, **options: Any) -> Any:
 
 
 def _panels(ax: Any, rows: int, columns: int, **options: Any) -> tuple[Any, list[Any]]:
-    """The axes to return, and one for each panel. A single one that is given is divided."""
+    """The axes to return, and a list with one for each panel. A single given `ax` is divided."""
     if ax is None:
         ax = _new(rows, columns, figsize=(8, 0.6 + 2.2 * rows), **options)
     panels = list(np.ravel(ax))
     if len(panels) == 1 < rows * columns:
         panels[0].set_axis_off()
-        size, cells = (0.84 / columns, 0.72 / rows), np.ndindex(rows, columns)
-        panels = [
-            panels[0].inset_axes([j / columns, 1 - (i + 0.86) / rows, *size]) for i, j in cells
-        ]
+        corners = ((j / columns, 1 - (i + 0.86) / rows) for i, j in np.ndindex(rows, columns))
+        panels = [panels[0].inset_axes([*at, 0.84 / columns, 0.72 / rows]) for at in corners]
     if len(panels) != rows * columns:
         raise ValueError(f"ax must be one Axes or {rows * columns} of them; got {len(panels)}.")
     return ax, panels
 
 
 def _times(index: Any, steps: int, first: int = 0) -> Any:
+    """The positions on the time axis: an index as matplotlib takes it, or else row numbers."""
     if index is None:
         return first + np.arange(steps)
     return index.to_timestamp() if hasattr(index, "to_timestamp") else index
 
 
-def _labels_of(found: Any) -> Labels:
-    if isinstance(found, FitResult):
-        return found._labels
-    return getattr(found, "labels", Labels(None, getattr(found, "columns", None)))
+def _labels_of(path: Any) -> Labels:
+    return getattr(path, "labels", Labels(None, getattr(path, "columns", None)))
 
 
 def _chosen(array: Any, labels: Labels, series: Any, column: Any) -> tuple[Any, int]:
@@ -69,9 +66,7 @@ def _chosen(array: Any, labels: Labels, series: Any, column: Any) -> tuple[Any, 
     if len(shape) < 3:
         return None, column
     if series is None:
-        raise ValueError(
-            f"There are {shape[0]} series. Choose one with series=, by name or number."
-        )
+        raise ValueError(f"There are {shape[0]} series. Choose one with series=, a name or number.")
     return position_of(series, labels.series, shape[0], "series"), column
 
 
@@ -90,10 +85,23 @@ def states(
     ax: Any = None,
     **style: Any,
 ) -> Any:
-    """One column of a filter's, smoother's or any other Gaussian path, with its band.
+    """Draw one column of a Gaussian path over time, with its band.
 
-    `column` and `series`, which picks a member of a batch, are names or numbers; the first column
-    is the default. `style` goes to the line, such as `label=` or `color=`.
+    Args:
+        found: a result with `mean` (T, n) and `cov`, such as that of a filter or a smoother.
+        column: the name or the number of the column to draw; by default the first.
+        times: the time axis (T,); by default the result's own, or else the row numbers.
+        series: the name or the number of the series to draw, if there are several.
+        level: the probability inside the band.
+        ax: the axes to draw on; by default a new figure.
+        **style: options for the line, such as `label=` or `color=`.
+
+    Returns:
+        The axes.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> path = kf.Gaussian(np.arange(5.0)[:, None], np.ones((5, 1, 1)))
+    >>> ax = kf.plot.states(path, label="level")
     """
     labels = _labels_of(found)
     series, column = _chosen(found.mean, labels, series, column)
@@ -109,11 +117,11 @@ def states(
 
 
 def _history(z: Any, ahead: Gaussian, series: int | None, column: int) -> tuple[Any, np.ndarray]:
-    """The index and the measurements that a forecast follows, out of all the data or its own."""
+    """The index and the values in z of the series and column that the forecast is drawn for."""
     labels = _labels_of(ahead)
 
     def place(position: int, names: Any, own: Any, among: int, argument: str) -> int:
-        """Where z has what the forecast has at this position: by name, if both have names."""
+        """Map a position in the forecast to the position in z, by name if both have names."""
         if names is None or own is None:
             return position_of(position, None, among, argument)
         if names[position] not in own:
@@ -133,11 +141,8 @@ def _history(z: Any, ahead: Gaussian, series: int | None, column: int) -> tuple[
             at = place(series, labels.series, own.columns, past.shape[1], "series")
             past, own = past[:, at], Labels(own.index)
     past = np.reshape(past, (len(past), -1))
-    at = (
-        0
-        if past.shape[1] == 1
-        else place(column, labels.columns, own.columns, past.shape[1], "column")
-    )
+    width = past.shape[1]
+    at = 0 if width == 1 else place(column, labels.columns, own.columns, width, "column")
     return own.index, past[:, at]
 
 
@@ -150,9 +155,22 @@ def forecast(
     level: float = 0.95,
     ax: Any = None,
 ) -> Any:
-    """A forecast with its band, after the measurements z if they are given.
+    """Draw a forecast with its band, after the measurements if they are given.
 
-    z may be all the data that were fitted, or just those of the chosen series and column.
+    Args:
+        ahead: the result of `FitResult.forecast` or of `kf.forecast`.
+        z: all the data that were fitted, or just those of the chosen series and column.
+        column: the name or the number of the column to draw; by default the first.
+        series: the name or the number of the series to draw, if there are several.
+        level: the probability inside the band.
+        ax: the axes to draw on; by default a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import jaxkf as kf
+    >>> result = kf.fit(kf.models.local_level(), kf.datasets.nile())
+    >>> ax = kf.plot.forecast(result.forecast(20), kf.datasets.nile())
     """
     labels = _labels_of(ahead)
     at, within = _chosen(ahead.mean, labels, series, column)
@@ -169,10 +187,25 @@ def forecast(
 
 
 def components(result: FitResult, column: Any = None, *, series: Any = None, ax: Any = None) -> Any:
-    """Each term of a fitted sum of `kf.models`, in a panel of its own."""
-    found = result.components()
-    ax, panels = _panels(ax, len(found), 1, sharex=True)
-    for panel, (name, path) in zip(panels, found.items(), strict=True):
+    """Draw each term of a fitted sum of `kf.models`, in a panel of its own.
+
+    Args:
+        result: the fit.
+        column: the name or the number of the column to draw; by default the first.
+        series: the name or the number of the series to draw, if there are several.
+        ax: one axes for each term, or a single one to divide; by default a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import jaxkf as kf
+    >>> result = kf.fit(kf.models.local_level(), kf.datasets.nile())
+    >>> kf.plot.components(result).get_ylabel()
+    'level'
+    """
+    parts = result.components()
+    ax, panels = _panels(ax, len(parts), 1, sharex=True)
+    for panel, (name, path) in zip(panels, parts.items(), strict=True):
         states(path, column, series=series, ax=panel, linewidth=1).set_ylabel(name)
     return ax
 
@@ -180,15 +213,28 @@ def components(result: FitResult, column: Any = None, *, series: Any = None, ax:
 def diagnostics(
     result: FitResult, column: Any = None, *, series: Any = None, lags: int = 20, ax: Any = None
 ) -> Any:
-    """The residuals: over time, as a histogram, against normal quantiles, and by lag."""
+    """Draw the residuals over time, their histogram, their quantiles and their autocorrelation.
+
+    Args:
+        result: the fit.
+        column: the name or the number of the column to draw; by default the first.
+        series: the name or the number of the series to draw, if there are several.
+        lags: the longest lag of the autocorrelation.
+        ax: four axes, or a single one to divide; by default a new figure.
+
+    Returns:
+        The axes that were given, or else an array (2, 2) of new ones.
+
+    >>> import jaxkf as kf
+    >>> result = kf.fit(kf.models.local_level(), kf.datasets.nile())
+    >>> kf.plot.diagnostics(result).shape
+    (2, 2)
+    """
     series, column = _chosen(residuals := result.residuals, result._labels, series, column)
     e = _one(residuals, series, column)
     ax, (over_time, histogram, quantiles, by_lag) = _panels(ax, 2, 2)
-    times, seen, normal = (
-        _times(result._labels.index_of(series), len(e)),
-        np.sort(e[np.isfinite(e)]),
-        NormalDist(),
-    )
+    times = _times(result._labels.index_of(series), len(e))
+    seen, normal = np.sort(e[np.isfinite(e)]), NormalDist()
     over_time.plot(times, e[: len(times)], linewidth=0.7)
     over_time.set_title("Residuals")
     over_time.tick_params(axis="x", labelrotation=30)
@@ -208,11 +254,22 @@ def diagnostics(
 
 
 def convergence(result: EMResult, *, ax: Any = None) -> Any:
-    """The log-likelihood after each iteration of EM; a line for each member of a batch."""
+    """Draw the log-likelihood after each iteration of EM, with a line for each fit of a batch.
+
+    Args:
+        result: the result of `kf.em`.
+        ax: the axes to draw on; by default a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> X = np.random.default_rng(0).normal(size=(50, 2))
+    >>> ax = kf.plot.convergence(kf.em(kf.GMM([1.0], [[1.0, 1.0]], [np.eye(2)]), X))
+    """
     ax = _new() if ax is None else ax
-    for history, count in zip(
-        np.atleast_2d(result.history), np.ravel(result.iterations), strict=True
-    ):
+    histories, counts = np.atleast_2d(result.history), np.ravel(result.iterations)
+    for history, count in zip(histories, counts, strict=True):
         ax.plot(1 + np.arange(count), history[:count], marker=".")
     ax.set(xlabel="iteration", ylabel="log-likelihood")
     ax.locator_params(axis="x", integer=True)
@@ -222,10 +279,8 @@ def convergence(result: EMResult, *, ax: Any = None) -> Any:
 def _ellipse(mean: np.ndarray, cov: np.ndarray, level: float) -> np.ndarray:
     """The outline (2, points) of the region that holds this share of a Gaussian in the plane."""
     variances, axes = np.linalg.eigh(cov)
-    angles, radii = (
-        np.linspace(0, 2 * np.pi, 80),
-        np.sqrt(-2 * np.log1p(-level) * variances.clip(0)),
-    )
+    angles = np.linspace(0, 2 * np.pi, 80)
+    radii = np.sqrt(-2 * np.log1p(-level) * variances.clip(0))
     return mean[:, None] + axes * radii @ [np.cos(angles), np.sin(angles)]
 
 
@@ -238,9 +293,21 @@ def mixture(
     level: float = 0.95,
     ax: Any = None,
 ) -> Any:
-    """Each component as an ellipse, darker for more weight, over the samples X if they are given.
+    """Draw each component of a mixture as an ellipse, darker for more weight.
 
-    Of a mixture with frames, this is the view from one `frame`; or `adapt` it first.
+    Args:
+        model: a `GMM`, or a mixture with frames. For the view from the world, `adapt` it first.
+        X: samples to draw underneath, (N, D), or (N, P, D) for a mixture with frames.
+        columns: the two columns to draw.
+        frame: for a mixture with frames, the number of the frame to view it from.
+        level: the probability inside each ellipse.
+        ax: the axes to draw on; by default a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> ax = kf.plot.mixture(kf.GMM([0.3, 0.7], [[0.0, 0.0], [3.0, 1.0]], [np.eye(2)] * 2))
     """
     framed = len(model.sample_shape) == 2
     if model.n_features or model.weights.ndim != 1 or framed != (frame is not None):
@@ -249,9 +316,8 @@ def mixture(
     ax, kept, weights = _new() if ax is None else ax, list(columns), np.asarray(model.weights)
     if X is not None:
         ax.plot(*view(as_array(X, "X"))[:, kept].T, ".", color="0.5", markersize=2, zorder=0)
-    for share, mean, cov in zip(
-        weights / weights.max(), view(model.means), view(model.covs), strict=True
-    ):
+    shares = weights / weights.max()
+    for share, mean, cov in zip(shares, view(model.means), view(model.covs), strict=True):
         ax.fill(*_ellipse(mean[kept], cov[np.ix_(kept, kept)], level), alpha=0.4 * share)
     return ax
 
@@ -264,10 +330,21 @@ def demonstrations(
     level: float = 0.95,
     ax: Any = None,
 ) -> Any:
-    """Demonstrations in grey, with frames and a reproduced path, in the plane or in space.
+    """Draw demonstrations in grey, with frames and a reproduced path, in the plane or in space.
 
-    `frames` is one `Frames` or a list, drawn with their axes in red, green and blue; moving ones
-    at their first step. In the plane the path has its region at each step.
+    Args:
+        demos: a list or dict of arrays (T, D). Their first two or three columns are drawn.
+        frames: one `Frames` or a list, drawn with their axes in red, green and blue. Moving frames
+            are drawn at their first step.
+        path: a reproduced `Path`. In the plane it is drawn with its region at each step.
+        level: the probability inside those regions.
+        ax: the axes to draw on; by default a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import jaxkf as kf
+    >>> ax = kf.plot.demonstrations(*kf.datasets.simulated_reaches())
     """
     demos = list(map(np.asarray, read_members(demos, "Demonstration")[0]))
     lines = demos + ([] if path is None else [np.asarray(path.mean)])
@@ -284,9 +361,8 @@ def demonstrations(
     size = 0.1 * np.ptp(np.concatenate([line[:, :d] for line in lines]), axis=0).max()
     for each in [frames] if isinstance(frames, Frames) else frames or []:
         A, b = np.asarray(each.A), np.asarray(each.b)
-        for axes, origin in zip(
-            A[0] if A.ndim == 4 else A, b[0] if b.ndim == 3 else b, strict=True
-        ):
+        A, b = A[0] if A.ndim == 4 else A, b[0] if b.ndim == 3 else b
+        for axes, origin in zip(A, b, strict=True):
             for axis, color in zip(axes.T, ("C3", "C2", "C9"), strict=False):
                 ends = np.array([origin, origin + size * axis / np.linalg.norm(axis)])
                 ax.plot(*ends.T[:d], color=color, linewidth=2, zorder=3)
@@ -296,7 +372,21 @@ def demonstrations(
 
 
 def relevance(path: Path, *, names: Any = None, ax: Any = None) -> Any:
-    """Each frame's share in the path, over time."""
+    """Draw each frame's share in a reproduced path, over time.
+
+    Args:
+        path: the result of `Skill.reproduce`.
+        names: a name for each frame, for the legend.
+        ax: the axes to draw on; by default a new figure.
+
+    Returns:
+        The axes.
+
+    >>> import jaxkf as kf
+    >>> demos, frames = kf.datasets.simulated_reaches(count=1)
+    >>> path = kf.learn(demos, frames).reproduce(frames[0])
+    >>> ax = kf.plot.relevance(path, names=["start", "goal"])
+    """
     ax, shares = _new() if ax is None else ax, np.asarray(path.relevance).T
     names = [f"frame {i}" for i in range(len(shares))] if names is None else names
     ax.stackplot(np.asarray(path.times), shares, labels=names, alpha=0.7)

@@ -1,1 +1,1 @@
-"""Data as users hold it: arrays, the labels of tables, and the time axis of results."""
+"""Reading the user's data: arrays, the labels of tables, and the time axis of results."""

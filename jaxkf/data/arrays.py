@@ -1,4 +1,4 @@
-"""Data as users hold it, turned into arrays."""
+"""Convert the user's lists, tables and masked arrays to plain arrays."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,9 +16,8 @@ def as_array(value: Any, name: str) -> Any:
 
     Masked entries, `None` and pandas' `NA` become NaN.
     """
-    if isinstance(value, list | tuple) and any(
-        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
-    ):
+    listed = isinstance(value, list | tuple)
+    if listed and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         value = jax.numpy.asarray(value)
     if isinstance(value, np.memmap):
         value = np.asarray(value)
@@ -31,7 +30,7 @@ def as_array(value: Any, name: str) -> Any:
         raise ValueError(
             f"{name} must be an array or a table, such as pd.DataFrame makes of a dict."
         )
-    if isinstance(value, list | tuple) and value and is_pandas(value[0]):
+    if listed and value and is_pandas(value[0]):
         for row in value[1:]:
             refuse_other_order(entry_names(value[0]), entry_names(row), f"A member of {name}")
     if others := text_columns(value):
@@ -57,7 +56,7 @@ def _convert(value: Any) -> np.ndarray:
 
 
 def own_array(value: Any, name: str) -> Any:
-    """`as_array` for an object that keeps the array."""
+    """`as_array`, as a read-only copy, for an object that will keep the array."""
     return owned(as_array(value, name))
 
 
@@ -67,18 +66,18 @@ def namespace(*arrays: Any) -> Any:
 
 
 def require(holds: Any, message: str) -> None:
-    """Check values that a constructor is given, unless they are traced: then bad ones give NaN."""
+    """Raise unless a condition holds everywhere. A traced one cannot be checked, so it passes."""
     if not isinstance(holds, jax.core.Tracer) and not np.all(holds):
         raise ValueError(message)
 
 
 def optional_array(value: Any, name: str) -> Any:
-    """An array, or None."""
+    """`as_array` for an argument that may be None."""
     return None if value is None else as_array(value, name)
 
 
 def non_negative(value: Any, name: str) -> Any:
-    """A setting that is one number. It is passed as an array, so a new value compiles nothing."""
+    """Check a setting that is one number, and make it an array so that it is not compiled in."""
     array = own_array(value, name)
     if array.shape != () or not (isinstance(array, jax.Array) or 0 <= array < np.inf):
         raise ValueError(f"{name} must be one finite number, 0 or more; got {value!r}.")

@@ -1,4 +1,4 @@
-"""The one reader of labels: the index and the column names of any table, and how two match.
+"""Read the index and the column names of any table, and match those of two tables.
 
 pandas is imported only for users who pass or ask for a pandas object. Tables of other libraries,
 such as polars and Arrow, are read through narwhals; they have column names but no index.
@@ -60,7 +60,7 @@ class Labels:
     listed: bool = False
     """Whether the series came in a list. Results then number them, whatever their names."""
     matched: bool = True
-    """Whether other tables were matched to the index. Only an old file can say no."""
+    """Whether regressors and times were matched by this index. False only in a file of format 1."""
 
     def __repr__(self) -> str:
         return f"Labels(columns={self.columns}, series={self.series})"
@@ -74,25 +74,29 @@ class Labels:
         return Labels(as_times(value.index), None if names == (None,) else names)
 
     def index_of(self, series: int | None) -> Any:
-        """The index of one series, which may be the one that all share."""
+        """The index of the series at this position, which all the series may share."""
         return self.index[series or 0] if isinstance(self.index, tuple) else self.index
 
 
 NO_LABELS = Labels()
 
 
-class Unseen(Labels):
-    """Labels that all compare equal, so that other ones compile nothing. Only Python reads them."""
+class OpaqueLabels(Labels):
+    """Labels for a static field of a module that is passed to compiled functions.
+
+    They all compare equal, so data with other labels reuse the same program. Traced code must
+    therefore never read them.
+    """
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Unseen)
+        return isinstance(other, OpaqueLabels)
 
     def __hash__(self) -> int:
         return 0
 
 
 def is_labelled(index: Any) -> bool:
-    """Whether an index says more than 0, 1, 2, ..., which pandas gives to rows without labels."""
+    """Whether an index holds real labels, and not pandas' default of 0, 1, 2, ..."""
     if index is None:
         return False
     return index.dtype.kind not in "iu" or not np.array_equal(index, np.arange(len(index)))
@@ -119,7 +123,7 @@ def find_rows(wanted: Any, available: Any, name: str) -> np.ndarray:
 
 
 def check_found(positions: np.ndarray, wanted: Any, available: Any, name: str) -> np.ndarray:
-    """The positions from `find_rows`, or an error that names the first label that is missing."""
+    """Return the positions from `find_rows`, or raise an error that names a missing label."""
     if (positions < 0).any():
         span = f"from {available[0]} to {available[-1]}" if len(available) else "nowhere"
         kinds = f" Its index holds {available.dtype}, and {wanted.dtype} is needed."
@@ -132,7 +136,7 @@ def check_found(positions: np.ndarray, wanted: Any, available: Any, name: str) -
 
 
 def match_rows(wanted: Any, available: Any, name: str) -> np.ndarray | slice:
-    """Which rows of the table `name` belong to an index: by label where both have labels."""
+    """The rows of the table `name` for the index `wanted`; all of them if neither has labels."""
     if wanted is None or available is None or not (is_labelled(wanted) or is_labelled(available)):
         return slice(None)
     return check_found(find_rows(wanted, available, name), wanted, available, name)
@@ -141,9 +145,10 @@ def match_rows(wanted: Any, available: Any, name: str) -> np.ndarray | slice:
 def match_columns(
     wanted: Sequence[Any] | None, available: Sequence[Any] | None, name: str, measured: bool = True
 ) -> list[int] | slice:
-    """Which columns of the table `name` are the wanted ones, in order: by name where both have any.
+    """The positions of the wanted columns in the table `name`; all of them if either has no names.
 
-    A single column of measurements may have any name, as other data of one kind often do.
+    If the table is `measured` and has one column, its name is ignored: a model that was fitted to
+    one series is often applied to a series of another name.
     """
     if wanted is None or available is None or tuple(wanted) == tuple(available):
         return slice(None)
@@ -168,12 +173,9 @@ def entry_names(value: Any) -> tuple[str, ...] | None:
 def refuse_other_order(
     wanted: Sequence[Any] | None, given: Sequence[Any] | None, name: str
 ) -> None:
-    """For entries that are taken by position: refuse a name that belongs at another one."""
-    if (
-        wanted
-        and given
-        and any(a != b and b in wanted for a, b in zip(wanted, given, strict=False))
-    ):
+    """Raise if entries that will be read by position have the wanted names in another order."""
+    pairs = zip(wanted or (), given or (), strict=False)
+    if wanted and given and any(a != b and b in wanted for a, b in pairs):
         raise ValueError(
             f"{name} has its entries in the order {list(given)}, where {list(wanted)} is needed. "
             "Reorder them."
@@ -181,7 +183,7 @@ def refuse_other_order(
 
 
 def position_of(choice: Any, names: Sequence[Any] | None, count: int, argument: str) -> int:
-    """Which of `count` columns or series a name or a number chooses. A name comes first."""
+    """The position among `count` columns or series of `choice`: a name, or else a number."""
     if names is not None and choice in names:
         if names.count(choice) > 1:
             raise ValueError(f"{argument}={choice!r} is the name of several. Choose by number.")

@@ -1,4 +1,4 @@
-"""Several tables that belong together, such as the series of a list, read as matching arrays."""
+"""Read a list or dict of series, or of demonstrations, as arrays with matching columns."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +8,14 @@ from jaxtyping import Float
 
 from jaxkf.data.arrays import as_array
 from jaxkf.data.labels import Labels, is_pandas, match_columns, match_rows
-from jaxkf.data.time_axis import check_order
+from jaxkf.data.time_axis import check_order, pandas
 
 
 def read_members(collection: Any, noun: str) -> tuple[list[Any], Labels]:
-    """The array of each member, with its columns in the order of the first that names them.
+    """The array of each member, and the labels of them all.
 
-    An error names the member at fault, as "Series 2" or "Demonstration 'left'".
+    Named columns are put in the order of the first member that has names. An error uses `noun` to
+    name the member at fault, as in "Series 2" or "Demonstration 'left'".
     """
     keyed = isinstance(collection, Mapping)
     members = dict(collection) if keyed else dict(enumerate(collection))
@@ -36,7 +37,7 @@ def read_members(collection: Any, noun: str) -> tuple[list[Any], Labels]:
 
 
 def rows_like(table: Any, value: Any, name: str) -> Any:
-    """The array of a value that has a row for each row of a table, matched by label if both can."""
+    """Read a value that has a row for each row of a table. Two pandas objects match by index."""
     array = as_array(value, name)
     if not (is_pandas(table) and is_pandas(value)):
         return array
@@ -44,17 +45,15 @@ def rows_like(table: Any, value: Any, name: str) -> Any:
 
 
 def _with_row_numbers(indexes: list[Any], arrays: list[Any]) -> tuple[Any, ...] | None:
-    """An index for every member if any has one, or else None."""
+    """Give row numbers to the members that have no index; None if no member has one."""
     if all(index is None for index in indexes):
         return None
-    import pandas as pd
-
     pairs = zip(indexes, arrays, strict=True)
-    return tuple(pd.RangeIndex(len(array)) if index is None else index for index, array in pairs)
+    return tuple(pandas().RangeIndex(len(a)) if index is None else index for index, a in pairs)
 
 
 def padded(arrays: list[Any]) -> Any:
-    """Arrays (T,) or (T, m) as (B, T, m), with NaN after the end of the shorter ones."""
+    """Stack arrays (T,) or (T, m) as (B, T, m), with NaN after the end of the shorter ones."""
     widths = {a.shape[1:] or (1,) for a in arrays if a.size}
     if len(widths) != 1 or any(a.ndim not in (1, 2) for a in arrays):
         shapes = sorted({a.shape for a in arrays})[:5]
@@ -75,7 +74,7 @@ def pad_series(series: Any) -> Float[np.ndarray, "B T m"]:
             by name. Each series starts at row 0, whatever its dates.
 
     Returns:
-        One array, with as many rows as the longest series.
+        One array (B, T, m), where T is the length of the longest series.
 
     >>> import jaxkf as kf
     >>> kf.pad_series([[1, 2], [3]])[..., 0]

@@ -1,5 +1,6 @@
 """A pandas index as time: whether it is in order, what its step is, and which labels follow it."""
 
+import importlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,22 +13,21 @@ _EVEN = 1.001
 _TIMES = ("integer", "floating", "mixed-integer-float", "datetime64", "timedelta64", "period")
 
 
-def _pandas() -> Any:
-    import pandas
-
-    return pandas
+def pandas() -> Any:
+    """The pandas module. It is optional, so it is imported on first use."""
+    return importlib.import_module("pandas")
 
 
 def as_times(index: Any) -> Any:
-    """A copy of the index, with times that are held as text, objects or categories made times."""
-    pd, index = _pandas(), index.copy(deep=True)
+    """Copy an index, and convert any times that it holds as text, objects or categories."""
+    pd, index = pandas(), index.copy(deep=True)
     if isinstance(index, pd.CategoricalIndex):
         index = pd.Index(np.asarray(index), name=index.name)
     if index.dtype == object and index.nlevels == 1:
         index = index.infer_objects()
     if index.inferred_type not in ("date", "datetime", "string") or len(index) == 0:
         return index
-    # "01/02/2020" has two readings. Keep those that put the rows in order, and of those the even.
+    # "01/02/2020" has two readings. Prefer one that is sorted, and then one that is evenly spaced.
     readings = [reading for reading in _readings(index) if not reading.hasnans]
     for test in (lambda a: a.is_monotonic_increasing), (lambda a: step_of(a) is not None):
         readings = list(filter(test, readings)) or readings
@@ -37,8 +37,8 @@ def as_times(index: Any) -> Any:
 
 
 def _readings(index: Any) -> Iterator[Any]:
-    """The times that an index of text or of date objects may stand for; NaT where it cannot."""
-    pd = _pandas()
+    """Each way to read an index of text or date objects as times, with NaT where it fails."""
+    pd = pandas()
 
     def read(**options: Any) -> Any:
         try:
@@ -53,10 +53,8 @@ def _readings(index: Any) -> Iterator[Any]:
     elif not (numbers := pd.to_numeric(index, errors="coerce")).hasnans:
         yield numbers
     elif index.str.fullmatch(r"\d{4}\W?Q[1-4]|Q[1-4]\W?\d{4}").all():
-        year, quarter = (
-            index.str.extract(f"({p})", expand=False) for p in (r"\d{4}(?!\d)", r"Q\d")
-        )
-        yield pd.PeriodIndex(year + quarter, freq="Q")
+        year = index.str.extract(r"(\d{4}(?!\d))", expand=False)
+        yield pd.PeriodIndex(year + index.str.extract(r"(Q\d)", expand=False), freq="Q")
     elif index.str.fullmatch(r"\d{4}\W?M\d\d?").all():
         yield pd.PeriodIndex(index.str.replace(r"\W?M", "-", regex=True), freq="M")
     elif index.str.fullmatch(r"\d{4}\W?W\d\d").all():
@@ -113,9 +111,8 @@ def check_even(index: Any, name: str) -> None:
     if not is_time(index) or len(index) < 2 or step_of(index) is not None:
         return
     if index.has_duplicates:
-        raise ValueError(
-            f"{name}'s index repeats {index[index.duplicated()][0]}. Merge those rows."
-        )
+        repeated = index[index.duplicated()][0]
+        raise ValueError(f"{name}'s index repeats {repeated}. Merge those rows.")
     gaps, remedy = _gaps_and_remedy(index)
     raise ValueError(
         f"{name}'s index is not evenly spaced: it skips after {index[np.argmax(gaps)]}. Give it "
@@ -126,7 +123,7 @@ def check_even(index: Any, name: str) -> None:
 
 def _gaps_and_remedy(index: Any) -> tuple[np.ndarray, str]:
     """Which steps of an uneven index are too long, and the call that would fill them."""
-    pd = _pandas()
+    pd = pandas()
     if not isinstance(index, pd.DatetimeIndex):
         steps = np.diff(getattr(index, "asi8", None) if index.dtype.kind in "Om" else index)  # pyright: ignore[reportCallIssue, reportArgumentType]
         return steps > _EVEN * steps.min(), ".reindex(...)"
@@ -147,7 +144,7 @@ def _gaps_and_remedy(index: Any) -> tuple[np.ndarray, str]:
 
 
 def _offset(step: Any) -> Any:
-    return _pandas().tseries.frequencies.to_offset(step)
+    return pandas().tseries.frequencies.to_offset(step)
 
 
 def step_of(index: Any) -> Any:
@@ -156,7 +153,7 @@ def step_of(index: Any) -> Any:
     For dates it is a `Timedelta` where the step is elapsed time, and a pandas offset where it
     follows the calendar and the local clock. For periods it is a count of their base unit.
     """
-    pd = _pandas()
+    pd = pandas()
     if not is_time(index) or not index.is_monotonic_increasing or index.has_duplicates:
         return None
     if isinstance(index, pd.DatetimeIndex):
@@ -172,7 +169,8 @@ def step_of(index: Any) -> Any:
 
 
 def _step_of_dates(index: Any) -> Any:
-    pd = _pandas()
+    """Try the stated frequency, then calendar rules, then the local clock, then elapsed time."""
+    pd = pandas()
     if index.freq is not None:
         elapsed = isinstance(index.freq, pd.offsets.Tick) and index.freq.rule_code != "D"
         return pd.Timedelta(index.freq) if elapsed else index.freq
@@ -197,7 +195,10 @@ def _step_of_dates(index: Any) -> Any:
 
 
 def _local_clock(index: Any) -> Any:
-    """Dates as a clock on the wall shows them, undoing the shift of a time that a day lacks."""
+    """The dates in local time, without their zone.
+
+    If a clock change skipped the usual time of day, that row is moved back to the usual time.
+    """
     clock = index.tz_localize(None)
     if index.tz is None:
         return clock
@@ -206,21 +207,21 @@ def _local_clock(index: Any) -> Any:
 
 
 def _in_zone(clock: Any, zone: Any) -> Any:
-    """A time that a clock change skips moves forward. Of a repeated one, the first counts."""
+    """Attach a zone to local times. A skipped time moves forward; a repeated one is the first."""
     return clock.tz_localize(zone, ambiguous=np.ones(len(clock), bool), nonexistent="shift_forward")
 
 
 def _month_steps(clock: Any) -> np.ndarray | None:
-    """The months from each date to the next, if no two are much less than a month apart."""
+    """The months from each date to the next; None unless each step is close to whole months."""
     months = np.diff(np.asarray(12 * clock.year + clock.month, int))
     days = np.asarray((clock[1:] - clock[:-1]).days)
     return months if months.min() > 0 and (np.abs(days - 30.44 * months) < 8).all() else None
 
 
 def _monthly(clock: Any, months: int) -> Any:
-    """Steps of whole months, to the usual day of the month or to the end of a shorter one."""
+    """An offset of whole months, to the usual day of the month or to the end of a shorter one."""
     day = 31 if clock.is_month_end.all() else int(np.bincount(clock.day).argmax())
-    return _pandas().DateOffset(months=months, day=day)
+    return pandas().DateOffset(months=months, day=day)
 
 
 def _follows(clock: Any, monthly: Any) -> bool:
@@ -230,7 +231,7 @@ def _follows(clock: Any, monthly: Any) -> bool:
 
 def following(index: Any, steps: int) -> Any:
     """The labels of the steps after an index; their row numbers, if it has no even step."""
-    pd, step, counts = _pandas(), step_of(index), np.arange(1, steps + 1)
+    pd, step, counts = pandas(), step_of(index), np.arange(1, steps + 1)
     if step is None:
         return pd.RangeIndex(len(index), len(index) + steps)
     if isinstance(index, pd.PeriodIndex):
@@ -245,16 +246,16 @@ def following(index: Any, steps: int) -> Any:
 
 
 def as_index(times: Any) -> Any:
-    """Times that a user gives, as a pandas index."""
-    native = hasattr(times, "iloc") or isinstance(times, _pandas().Index)
-    index = as_times(_pandas().Index(times if native else np.asarray(times)))
+    """Convert the user's `times=` to a pandas index."""
+    native = hasattr(times, "iloc") or isinstance(times, pandas().Index)
+    index = as_times(pandas().Index(times if native else np.asarray(times)))
     # polars hands its dates to NumPy in UTC.
     zone = getattr(getattr(times, "dtype", None), "time_zone", None)
     return index if zone is None else index.tz_localize("UTC").tz_convert(zone)
 
 
 def as_clock(times: Any) -> Any:
-    """Times as a JAX or NumPy array of numbers, of durations, or of dates in UTC."""
+    """Convert times to a JAX or NumPy array of numbers, of durations, or of dates in UTC."""
     if isinstance(times, jax.Array):
         return times
     if getattr(getattr(times, "dtype", None), "tz", None) is not None:
@@ -262,7 +263,7 @@ def as_clock(times: Any) -> Any:
     array = np.asarray(times)
     if array.dtype.kind not in "OUT" or array.ndim != 1:
         return array
-    index = as_times(_pandas().Index(array))
+    index = as_times(pandas().Index(array))
     index = index.to_timestamp() if index.inferred_type == "period" else index
     return as_clock(index) if is_time(index) else array
 

@@ -10,7 +10,7 @@ from jaxkf.data.time_axis import as_index, check_order, following, is_time, step
 
 
 class Timeline(NamedTuple):
-    """The index and the length of each series. Series that share both count as one."""
+    """The index and the length of each series. If all share both, there is a single entry."""
 
     indexes: tuple[Any, ...]
     """A pandas index for each series, or None for one without."""
@@ -22,7 +22,7 @@ class Timeline(NamedTuple):
         return max(self.lengths)
 
     def following(self, steps: int, times: Any = None) -> "Timeline":
-        """The steps after each series' own end, or at the given times."""
+        """The timeline of a forecast: the steps after each series' own end, or the given times."""
         given = None if times is None or self.indexes[0] is None else as_index(times)
         indexes = (
             following(index, steps) if given is None and index is not None else given
@@ -31,7 +31,7 @@ class Timeline(NamedTuple):
         return Timeline(tuple(indexes), (steps,) * len(self.lengths))
 
     def rows_after(self, table: Any) -> int:
-        """How many rows of a table lie after the last of the series; all, if it cannot say."""
+        """How many rows of a table are dated after the series end; all, if that is unknown."""
         index, own = Labels.of(table).index, self.indexes[0]
         if not (is_labelled(index) and is_time(own) and index.inferred_type == own.inferred_type):
             return len(table)
@@ -40,10 +40,10 @@ class Timeline(NamedTuple):
         return int((index > max(own[-1] for own in self.indexes)).sum()) or len(table)
 
     def continued_by(self, future: "Timeline", index: Any) -> bool:
-        """Whether the future steps have times, which a table with this index could be matched to.
+        """Whether the steps of `future` can be matched by label to a table with this index.
 
-        They have none after an index of names or of uneven times, where they are only numbered.
-        Nor do rows that pandas has numbered say anything about a table of dates.
+        They cannot if the series are indexed by names or by uneven times, since the future steps
+        are then only numbered. Nor can pandas' default row numbers be matched to dates.
         """
         if self.indexes[0] is None:
             return False
@@ -55,7 +55,7 @@ class Timeline(NamedTuple):
         return timed and not (numbered and index is not None and index.dtype.kind not in "iu")
 
     def rows_of(self, values: Any, index: Any, name: str) -> list[Any]:
-        """Each series' rows of the table `name`, which has this index or None."""
+        """Each series' rows of the table `name`: by label if it has an index, else by position."""
         if index is not None and self.indexes[0] is not None:
             picks = [match_rows(own, index, name) for own in self.indexes]
             if not all(isinstance(pick, slice) for pick in picks):
@@ -74,18 +74,15 @@ class Timeline(NamedTuple):
         return [values[:length] for length in self.lengths]
 
 
-def share_or_stack(rows: Sequence[Any]) -> tuple[Any, bool]:
-    """The rows of many series as one array, and whether it has a leading axis over the series.
+def share_or_stack(rows: Sequence[Any]) -> tuple[Any, Any]:
+    """Combine the rows of many series into one array, as `(shared, None)` or `(None, stacked)`.
 
-    It needs none if every series has the first rows of the longest. Otherwise the shorter ones
-    are padded with their last row.
+    They are shared if every series has the first rows of the longest. Otherwise they are stacked
+    on a leading axis, and the shorter ones are padded with their last row.
     """
     longest = max(rows, key=len)
-    if len(rows) == 1 or isinstance(longest, np.ndarray) and _all_begin(rows, longest):
-        return longest, False
+    prefixes = (np.array_equal(own, longest[: len(own)]) for own in rows)
+    if len(rows) == 1 or isinstance(longest, np.ndarray) and all(prefixes):
+        return longest, None
     padded = [own[np.minimum(np.arange(len(longest)), len(own) - 1)] for own in rows]
-    return longest.__array_namespace__().stack(padded), True
-
-
-def _all_begin(rows: Sequence[np.ndarray], longest: np.ndarray) -> bool:
-    return all(np.array_equal(own, longest[: len(own)]) for own in rows)
+    return None, longest.__array_namespace__().stack(padded)

@@ -13,21 +13,50 @@ def _column(name: str) -> np.ndarray:
 
 
 def nile() -> np.ndarray:
-    """The Nile's yearly flow at Aswan from 1871 to 1970, in 1e8 m³ (Cobb, 1978)."""
+    """The Nile's yearly flow at Aswan from 1871 to 1970, in 1e8 m³ (Cobb, 1978).
+
+    Returns:
+        The 100 flows, as an array (100,).
+
+    >>> import jaxkf as kf
+    >>> kf.datasets.nile()[:3]
+    array([1120., 1160.,  963.])
+    """
     return _column("nile")
 
 
 def co2() -> np.ndarray:
-    """Weekly CO2 at Mauna Loa in ppm from 29 March 1958, with 59 gaps (Keeling and Whorf, 2004)."""
+    """Weekly CO2 at Mauna Loa in ppm from 29 March 1958, with 59 gaps (Keeling and Whorf, 2004).
+
+    Returns:
+        An array (2284,), with NaN for the missing weeks.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> print(np.isnan(kf.datasets.co2()).sum())
+    59
+    """
     return _column("co2")
 
 
 def simulated_reaches(
     count: int = 5, steps: int = 100, seed: int = 0
 ) -> tuple[list[np.ndarray], list[Frames]]:
-    """Simulated planar movements, (steps, 2) each, and the start and goal frames of each.
+    """Simulate planar movements from a start frame to a goal frame.
 
     Each leaves its start along that frame's first axis, and enters its goal against the goal's.
+
+    Args:
+        count: the number of movements.
+        steps: the rows of each.
+        seed: the seed of the random frames and noise.
+
+    Returns:
+        A list of the movements, each (steps, 2), and a list of their `Frames`: start, then goal.
+
+    >>> import jaxkf as kf
+    >>> demos, frames = kf.datasets.simulated_reaches(count=3)
+    >>> len(demos), demos[0].shape, frames[0].b.shape
+    (3, (100, 2), (2, 2))
     """
     rng = np.random.default_rng(seed)
     phase = np.linspace(0, 1, steps)[:, None]

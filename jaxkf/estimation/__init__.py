@@ -1,1 +1,1 @@
-"""Maximum-likelihood estimation of state-space models."""
+"""Maximum-likelihood fitting. Start at `fit.py`; `spec.py` says what a model must provide."""

@@ -1,4 +1,4 @@
-"""The measurements that a fit reads: one series, many that share parameters, or many apart."""
+"""Read the measurements and the inputs of a fit into padded arrays, and keep their labels."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,27 +20,38 @@ from jaxkf.data.timeline import Timeline
 from jaxkf.kalman.problem import as_measurements
 
 Mode = Literal["one", "shared", "each"]
+"""A fit is of one series, of many that share parameters, or of each of many on its own."""
 
 # A list of more vectors than this, none of them longer, looks like the rows of one series.
 _ROW_LIKE = 12
 
 
 class Inputs(eqx.Module, Exact):
-    """What a model reads for each series. Whole numbers stay so, as they may be indices."""
+    """A tree of arrays with a row for each series. Integers may be indices, so are not cast."""
 
     tree: Any
 
 
-class Data(eqx.Module):
-    """Series as (B, T, m), padded with NaN beyond their `lengths`."""
+class FitData(eqx.Module):
+    """The B series of a fit, padded with NaN to T rows."""
 
     z: Float[Array, "B T m"]
     lengths: Any
+    """The number of rows (B,) before the padding; None if no series was padded."""
     inputs: Inputs
     mode: Mode = eqx.field(static=True)
     resolution: float = eqx.field(static=True)
+    """The relative precision of the dtype in which the measurements were given."""
     magnitude: Any = None
-    """Where z holds differences, the largest measurement (B, m) that they were taken of."""
+    """If z holds differences, the largest absolute value (B, m) of the original measurements."""
+
+    def take(self, rows: Any) -> "FitData":
+        """The data of some of the series."""
+        return jax.tree.map(lambda a: a[rows], self)
+
+    def count(self) -> Float[Array, ""]:
+        """The number of entries that are not missing."""
+        return namespace(self.z).isfinite(self.z).sum(dtype=self.z.dtype)
 
     def rounding(self) -> Float[Array, "B m"]:
         """The largest rounding error in each column of each series."""
@@ -57,12 +68,15 @@ class Data(eqx.Module):
 
 
 def largest(z: Float[Array | np.ndarray, "B T m"]) -> Float[Array, "B m"]:
-    """The largest measurement, in size, of each column of each series."""
+    """The largest absolute value in each column of each series."""
     return abs(z).max(1, where=namespace(z).isfinite(z), initial=0)
 
 
 def _holds_series(z: Any, each: bool) -> bool:
-    """Whether z is a collection of series. For `fit`, nested lists are rows and arrays series."""
+    """Whether z is a list or dict of series.
+
+    `fit` reads nested lists as the rows of one series, and a list of arrays as many series.
+    """
     if not isinstance(z, list | tuple):
         return isinstance(z, Mapping)
     shapes = {np.shape(member) for member in z if hasattr(member, "__array__")} - {()}
@@ -76,8 +90,14 @@ def _holds_series(z: Any, each: bool) -> bool:
     return each or bool(shapes)
 
 
-def read(z: Any, *, each: bool, like: Labels = NO_LABELS) -> tuple[Data, Labels]:
-    """The data, as yet without inputs, and their labels. Names take the order of those `like`."""
+def read(z: Any, *, each: bool, like: Labels = NO_LABELS) -> tuple[FitData, Labels]:
+    """Copy the measurements into a `FitData` that has no inputs yet, and give their labels too.
+
+    Args:
+        z: as for `fit`, or for `fit_each` if `each` is true.
+        each: whether each series is fitted on its own.
+        like: the labels of an earlier fit. Named columns and series are put in its order.
+    """
     lengths = None
     if _holds_series(z, each):
         members, labels = read_members(z, "Series")
@@ -100,25 +120,25 @@ def read(z: Any, *, each: bool, like: Labels = NO_LABELS) -> tuple[Data, Labels]
     mode = "each" if each else "shared" if z.ndim == 3 else "one"
     if mode == "one":
         z = z.reshape(1, len(z), -1)
-    data, labels = _in_order(Data(z, lengths, Inputs(None), mode, resolution), labels, like)
+    data, labels = _in_order(FitData(z, lengths, Inputs(None), mode, resolution), labels, like)
     return jax.tree.map(owned, data), labels
 
 
-def _in_order(data: Data, labels: Labels, like: Labels) -> tuple[Data, Labels]:
-    """The data with their columns, and any series that are fitted apart, in the order of `like`."""
+def _in_order(data: FitData, labels: Labels, like: Labels) -> tuple[FitData, Labels]:
+    """Reorder the columns by name to match `like`, and the series too if each has its own fit."""
     if isinstance(order := match_columns(like.columns, labels.columns, "z"), list):
         data = dataclasses.replace(data, z=data.z[..., order])
         labels = dataclasses.replace(labels, columns=like.columns)
-    apart = like.series if data.mode == "each" else None
-    if isinstance(order := match_columns(apart, labels.series, "z"), list):
-        data = jax.tree.map(lambda a: a[np.array(order)], data)
+    series = like.series if data.mode == "each" else None
+    if isinstance(order := match_columns(series, labels.series, "z"), list):
+        data = data.take(np.array(order))
         index = tuple(map(labels.index_of, order)) if type(labels.index) is tuple else labels.index
-        labels = dataclasses.replace(labels, index=index, series=apart)
+        labels = dataclasses.replace(labels, index=index, series=series)
     return data, labels
 
 
 def _is_array(node: Any) -> bool:
-    """In a tree of inputs, lists are arrays; tuples and dicts are branches."""
+    """In a tree of inputs, a list counts as an array. Tuples and dicts are branches."""
     return isinstance(node, list)
 
 
@@ -127,14 +147,14 @@ def input_columns(inputs: Any) -> tuple[Any, ...]:
     return tuple(Labels.of(leaf).columns for leaf in jax.tree.leaves(inputs, is_leaf=_is_array))
 
 
-def read_inputs(inputs: Any, data: Data, labels: Labels, columns: tuple[Any, ...] = ()) -> Inputs:
-    """Inputs with a leading axis over the series.
+def with_inputs(data: FitData, inputs: Any, labels: Labels, columns: tuple = ()) -> FitData:
+    """Add the user's `inputs=` to the data, with a leading axis over the series.
 
     The rows of a table are matched to the times of a single series, or to the names of many. Its
-    columns take the order that `input_columns` found in an earlier call.
+    columns are put in the order of `columns`, which `input_columns` gave for the original fit.
     """
     leaves, structure = jax.tree.flatten(inputs, is_leaf=_is_array)
-    arrays, count = [], len(data.z)
+    arrays, B = [], len(data.z)
     for leaf, names in zip(leaves, (*columns, *[None] * len(leaves)), strict=False):
         own = Labels.of(leaf)
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
@@ -144,20 +164,19 @@ def read_inputs(inputs: Any, data: Data, labels: Labels, columns: tuple[Any, ...
             array = array[..., match_columns(names, own.columns, "inputs", measured=False)]
         if is_labelled(own.index):
             array = array[_rows_of_inputs(own.index, data.mode, labels)]
-        if data.mode != "one" and array.shape[:1] != (count,):
-            raise ValueError(
-                f"inputs must have one row for each of {count} series; got {array.shape}."
-            )
+        if data.mode != "one" and array.shape[:1] != (B,):
+            raise ValueError(f"inputs must have one row for each of {B} series; got {array.shape}.")
         arrays.append(owned(array[None] if data.mode == "one" else array))
-    return Inputs(jax.tree.unflatten(structure, arrays))
+    return dataclasses.replace(data, inputs=Inputs(jax.tree.unflatten(structure, arrays)))
 
 
 def _rows_of_inputs(index: Any, mode: Mode, labels: Labels) -> Any:
+    """Which rows of a table of inputs belong to the series, or to the steps of a single one."""
     if mode != "one":
         names = None if labels.series is None else as_index(labels.series)
         return match_rows(names, index, "inputs")
     if is_time(index) and labels.index is None:
         check_order(index, "inputs")
-    # An index of names may list settings and not steps.
+    # An index of names that z does not share labels something other than the time steps.
     over_time = labels.index is not None and (is_time(index) or index.isin(labels.index).any())
     return match_rows(labels.index if over_time else None, index, "inputs")

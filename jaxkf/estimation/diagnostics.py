@@ -7,13 +7,16 @@ import scipy
 
 
 class Test(NamedTuple):
-    """A χ² statistic, and the chance of a larger one if the model is right."""
+    """The outcome of a test, with one entry (..., m) for each column."""
 
     statistic: Any
+    """The χ² statistic."""
     p_value: Any
+    """The chance of a larger statistic if the model is right."""
 
 
 def _centred(residuals: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The residuals less their mean, with 0 in the gaps; which are present; and how many."""
     residuals = np.asarray(residuals, float)
     seen = np.isfinite(residuals)
     count, residuals = seen.sum(-2), np.where(seen, residuals, 0)
@@ -22,7 +25,7 @@ def _centred(residuals: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @np.errstate(divide="ignore", invalid="ignore")
 def ljung_box(residuals: Any, lags: int, fitted: int = 0) -> Test:
-    """Whether the first `lags` autocorrelations are zero, `fitted` of them having been made so."""
+    """Test the first `lags` autocorrelations, on `lags - fitted` degrees of freedom."""
     e, seen, count = _centred(residuals)
     statistic = 0
     for k in range(1, lags + 1):
@@ -34,7 +37,7 @@ def ljung_box(residuals: Any, lags: int, fitted: int = 0) -> Test:
 
 @np.errstate(divide="ignore", invalid="ignore")
 def jarque_bera(residuals: Any) -> Test:
-    """Whether the skewness and kurtosis are those of a normal distribution."""
+    """Test whether the skewness and kurtosis are those of a normal distribution."""
     e, _, count = _centred(residuals)
     second, third, fourth = ((e**k).sum(-2) / count for k in (2, 3, 4))
     statistic = count / 6 * (third**2 / second**3 + (fourth / second**2 - 3) ** 2 / 4)

@@ -1,91 +1,111 @@
-"""Running a search from Python, a stretch at a time, to show progress and drop finished series."""
+"""Run the compiled search from Python, pausing it to show progress and to drop finished series."""
 
-import dataclasses
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxkf.core import tuning
 from jaxkf.core.precision import transformed
 from jaxkf.core.progress import progress
 from jaxkf.core.sharding import is_sharded
-from jaxkf.estimation.search import Search
-from jaxkf.estimation.task import Settings, Task, advance
+from jaxkf.data.arrays import namespace
+from jaxkf.estimation.search import Search, Settings
+from jaxkf.estimation.task import Task, advance
 
-# The measurements that one search evaluates before it first returns to Python.
-_FIRST_STRETCH = 20_000
-# The turns that a batch takes at a time, and after which a series counts as slow.
-_TURNS, _STRAGGLING = 6, 60
-
-
-def _for(settings: Settings, turns: float) -> Settings:
-    return settings._replace(turns=np.asarray(turns, float))
+_FIRST_PAUSE = 20_000
+"""A single fit first reports its progress after it has filtered this many measurements."""
+_REGROUP_AFTER, _STRAGGLING = 6, 60
+"""The evaluations after which `fit_each` first regroups its series, and counts one as slow."""
 
 
-def run(task: Task, state: Search, settings: Settings, width: int) -> Search:
-    """Go on to the end, or for one turn if `settings.turns` is 1, on `width` series at a time."""
-    # Processes that share the work must all take the same steps, whatever their clocks say.
-    if transformed() or is_sharded(task.data.z):
-        return advance(task, state, settings)
-    if task.data.mode == "each":
-        return _run_each(task, state, settings, width)
-    turns = min(settings.turns, max(_FIRST_STRETCH // task.data.z.size, 1))
-    with progress() as show:
-        while not np.all(state.done):
-            began = time.monotonic()
-            state = jax.block_until_ready(advance(task, state, _for(settings, turns)))
-            if settings.turns == 1:
-                break
-            turns *= 2 if time.monotonic() - began < 0.25 else 1
-            value, iterations = -np.asarray(state.best.f).min(), np.asarray(state.iterations).max()
-            show(f"iteration {iterations}, log-likelihood {value:.4f}")
-    return state
+class Driver(eqx.Module):
+    """Runs the searches of a task, all through one compiled program."""
 
+    task: Task
+    settings: Settings
+    width: int = eqx.field(static=True)
+    """How many searches that program takes at once."""
 
-def side_by_side(states: int, count: int) -> int:
-    """How many series to search at once: on a CPU, as many as keep a step in cache."""
-    return int(min(count, tuning.searches_per_group(states)))
+    def run(self, state: Search) -> Search:
+        """Run each search to its end."""
+        # Processes that share the work must all take the same steps, whatever their clocks say.
+        if transformed() or is_sharded(self.task.data.z):
+            return advance(self.task, state, self.settings)
+        return self._run_each(state) if self.task.data.mode == "each" else self._run_one(state)
 
+    def gradients(self, state: Search, offsets: np.ndarray, unit: Any) -> Float[Array, "*B k p"]:
+        """The objective's gradient at `state.best.x + offset * unit`, for each of k offsets (p,).
 
-def _run_each(task: Task, state: Search, settings: Settings, width: int) -> Search:
-    leaves, structure = jax.tree.flatten(state)
-    # Where a series has several starts, each is a search of its own and ends on its own.
-    lead, searches = np.shape(state.done), np.size(state.done)
-    leaves = [np.array(leaf).reshape(searches, *leaf.shape[len(lead) :]) for leaf in leaves]
-    starts = searches // lead[0]
-    x64, platform = jax.enable_x64.value, tuning.platform()
-    waiting, taken = ~np.ravel(state.done), np.zeros(searches, int)
+        `state` holds one search for each estimate. A gradient is NaN where the model is invalid.
+        """
+        xp, (k, p) = namespace(unit), offsets.shape
 
-    def stretch(chosen: np.ndarray) -> None:
-        rows, turns = (
-            np.resize(chosen, width),
-            min(settings.turns, _TURNS + taken[chosen].min() // 4),
-        )
-        # The caller's `with` blocks do not reach other threads.
-        with jax.enable_x64(x64), tuning.tuned_for(platform):
-            part = dataclasses.replace(
-                task, data=jax.tree.map(lambda a: a[rows // starts], task.data)
-            )
-            states = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
-            moved = jax.device_get(advance(part, states, _for(settings, turns)))
-        for leaf, new in zip(leaves, jax.tree.leaves(moved), strict=True):
-            leaf[chosen] = new[: len(chosen)]
-        taken[chosen] += int(turns)
-        waiting[chosen] = ~moved.done[: len(chosen)] & (settings.turns > 1)
+        def gradient(offset: Any, state: Search = state) -> Any:
+            return self.run(state.evaluating(state.best.x + offset * unit)).best.g
 
-    # One program of small steps keeps only one core busy.
-    cores = os.cpu_count() or 1
-    with ThreadPoolExecutor(cores) as pool, progress() as show:
-        while len(chosen := np.flatnonzero(waiting)):
-            # A narrower batch needs compiling, which is worth it only for a long search.
-            if len(chosen) <= width // 8 and taken[chosen].min() >= _STRAGGLING:
-                width //= 8
-            # The first batch runs alone, so that only it compiles.
-            chosen = chosen[: width * (cores if taken.any() else 1)]
-            list(pool.map(stretch, np.array_split(chosen, -(-len(chosen) // width))))
-            left = waiting.reshape(-1, starts).any(1)
-            show(f"{(~left).sum()} of {lead[0]} series finished")
-    return jax.tree.unflatten(structure, [a.reshape(*lead, *a.shape[1:]) for a in leaves])
+        if transformed():
+            return jnp.moveaxis(jax.lax.map(gradient, offsets), 0, -2)
+        if self.task.data.mode == "each" or self.width == 1:
+            return xp.stack([gradient(offset) for offset in offsets], -2)
+        # The program was compiled for `width` starting points, so it takes as many offsets.
+        stack = jax.tree.map(lambda a: xp.broadcast_to(a, (self.width, *a.shape)), state)
+        groups = np.resize(offsets, (-(-k // self.width), self.width, p))
+        return xp.concatenate([gradient(group, stack) for group in groups])[:k]
+
+    def _pausing_after(self, evaluations: float) -> Settings:
+        return self.settings._replace(max_evaluations=np.asarray(evaluations, float))
+
+    def _run_one(self, state: Search) -> Search:
+        """Run the searches of one estimate, with a pause every quarter of a second or so."""
+        evaluations = max(_FIRST_PAUSE // self.task.data.z.size, 1)
+        with progress() as show:
+            while True:
+                began = time.monotonic()
+                state = advance(self.task, state, self._pausing_after(evaluations))
+                if np.all(state.done):
+                    return state
+                evaluations *= 2 if time.monotonic() - began < 0.25 else 1
+                value = -np.asarray(state.best.f).min()
+                show(f"iteration {np.asarray(state.iterations).max()}, log-likelihood {value:.4f}")
+
+    def _run_each(self, state: Search) -> Search:
+        """Run the searches of `fit_each` in batches, which are refilled with unfinished ones.
+
+        Each starting point of each series is a search of its own. Their states are kept in flat
+        NumPy arrays. A program of small steps keeps only one core busy, so each core runs a batch.
+        """
+        shape, total, width = np.shape(state.done), np.size(state.done), self.width
+        flat = jax.tree.map(lambda a: np.array(a).reshape(total, *a.shape[len(shape) :]), state)
+        (leaves, structure), starts = jax.tree.flatten(flat), total // shape[0]
+        x64, platform, cores = jax.enable_x64.value, tuning.platform(), os.cpu_count() or 1
+        spent = np.zeros(total, int)
+
+        def run_batch(chosen: np.ndarray) -> None:
+            rows, evaluations = np.resize(chosen, width), _REGROUP_AFTER + spent[chosen].min() // 4
+            # The caller's `with` blocks do not reach other threads.
+            with jax.enable_x64(x64), tuning.tuned_for(platform):
+                task = replace(self.task, data=self.task.data.take(rows // starts))
+                batch = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
+                batch = jax.device_get(advance(task, batch, self._pausing_after(evaluations)))
+            for leaf, new in zip(leaves, jax.tree.leaves(batch), strict=True):
+                leaf[chosen] = new[: len(chosen)]
+            spent[chosen] += evaluations
+
+        with ThreadPoolExecutor(cores) as pool, progress() as show:
+            while len(chosen := np.flatnonzero(~flat.done)):
+                # A narrower batch must be compiled, which pays only for a long search.
+                if len(chosen) <= width // 8 and spent[chosen].min() >= _STRAGGLING:
+                    width //= 8
+                # The first batch runs alone, so that the program is compiled only once.
+                chosen = chosen[: width * (cores if spent.any() else 1)]
+                list(pool.map(run_batch, np.array_split(chosen, -(-len(chosen) // width))))
+                show(f"{flat.done.reshape(-1, starts).all(1).sum()} of {shape[0]} series finished")
+        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), flat)

@@ -1,26 +1,28 @@
 """Maximum likelihood, for one estimate or for one from each of many series."""
 
-import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkf.core import limits
+from jaxkf.core import limits, tuning
 from jaxkf.core.limits import check_count
 from jaxkf.core.precision import as_key, transformed
 from jaxkf.core.sharding import is_sharded, to_host
 from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
 from jaxkf.data.arrays import non_negative
-from jaxkf.data.labels import Labels
 from jaxkf.estimation import summary
-from jaxkf.estimation.data import Data, input_columns, largest, read, read_inputs
-from jaxkf.estimation.driver import run, side_by_side
-from jaxkf.estimation.optimizer import train
-from jaxkf.estimation.result import FitResult, Origin, check_index
-from jaxkf.estimation.spec import Spec, as_spec
-from jaxkf.estimation.task import Settings, Task, begin, finish
+from jaxkf.estimation.adapters import as_spec
+from jaxkf.estimation.data import input_columns, largest, read, with_inputs
+from jaxkf.estimation.driver import Driver
+from jaxkf.estimation.optimizer import Optimizer, train
+from jaxkf.estimation.result import FitResult
+from jaxkf.estimation.search import Settings
+from jaxkf.estimation.spec import Spec
+from jaxkf.estimation.task import Task, begin, finish
+from jaxkf.estimation.uncertainty import LazyUncertainty
 from jaxkf.kalman.problem import Method
 
 
@@ -54,13 +56,16 @@ def fit(
         max_iter: the most L-BFGS iterations, or the number of steps of `optimizer`.
         tol: the gradient that counts as converged, in log-likelihood per standard error: by
             default about 1e-7, 1e-3 in float32, and 0.1 with `optimizer`.
-        n_starts: above 1, that many less one searches from random points join the model's own.
+        n_starts: above 1, `n_starts - 1` searches from random points join the model's own.
         optimizer: an optax transformation to use instead of the search.
         batch_size: how many series each step of `optimizer` sees; all of them by default.
         key: the PRNG key for the starts or the minibatches; a fixed one by default.
         method: as for `log_likelihood`.
         throw: raise `NumericalError` on failure, and warn if the search does not converge.
             Otherwise, and under any transformation, read `status` and `converged`.
+
+    Returns:
+        A `FitResult` with the estimates and the fitted model, from which to forecast.
 
     >>> import jaxkf as kf
     >>> result = kf.fit(kf.models.local_level(), kf.datasets.nile())
@@ -69,25 +74,23 @@ def fit(
     """
     if optimizer is None and batch_size is not None or optimizer is not None and n_starts != 1:
         raise ValueError("batch_size needs an optimizer, and n_starts is for the default search.")
-    result = _estimate(
-        _Given.of(as_spec(spec, free, params), z, inputs, each=False),
-        method,
-        _settings(0.1 if tol is None and optimizer is not None else tol, max_iter),
-        check_count(n_starts, "n_starts", most=limits.STARTS),
-        None if key is None else as_key(key),
-        optimizer,
-        None if batch_size is None else check_count(batch_size, "batch_size"),
-    )
+    tol = 0.1 if tol is None and optimizer is not None else tol
+    starts = check_count(n_starts, "n_starts", most=limits.STARTS)
+    batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
+    options = starts, None if key is None else as_key(key), optimizer, batch_size
+    spec, settings = as_spec(spec, free, params), _settings(tol, max_iter)
+    result = _estimate(spec, z, inputs, method, settings, *options, each=False)
     raise_failure(result.status, throw)
-    if throw and not transformed() and not result.converged:
-        warnings.warn(
-            f"fit stopped after {result.iterations} iterations without converging. Raise "
-            "max_iter, try other starting values, or look for a likelihood that has no maximum.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
     if throw and not transformed():
-        _warn_of_idle_parameters(result)
+        if not result.converged:
+            warnings.warn(
+                f"fit stopped after {result.iterations} iterations without converging. Raise "
+                "max_iter, try other starting values, or look for a likelihood that has no "
+                "maximum.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        _warn_if_unidentified(result)
     return result
 
 
@@ -103,38 +106,110 @@ def fit_each(
     method: Method = "auto",
     throw: bool = True,
 ) -> FitResult:
-    """Fit each of many series on its own. The results are stacked on a leading axis.
+    """Fit each of many series on its own, by maximum likelihood. It has no derivative.
 
-    `zs` is (B, T, m), a list or dict of series that end at their own lengths, or a DataFrame with
-    one series in each column. The other arguments are those of `fit`. A series that fails gives NaN
-    and a warning, which `throw=False` silences; its `status` says why.
+    A series that fails gives NaN and leaves the others whole. Its `status` says why.
+
+    Args:
+        spec: a sum of `kf.models`; a `StateSpaceModel` with `free`; or a function
+            `build(params)` with `params`.
+        zs: an array (B, T, m); a list or dict of series (T,) or (T, m), whose lengths may differ;
+            or a table with one series in each column.
+        free: the names of the arrays to estimate, or a dict of names and boolean masks.
+        params: the starting values, as for `fit`. Every series starts from the same ones.
+        inputs: arrays with a row for each series, for `build(params, inputs)`.
+        max_iter: the most L-BFGS iterations for any one series.
+        tol: the gradient that counts as converged, as for `fit`.
+        method: as for `log_likelihood`.
+        throw: warn of series that fail or do not converge. No series ever raises an error.
+
+    Returns:
+        One `FitResult`, in which every array has a leading axis over the B series.
+
+    >>> import jaxkf as kf
+    >>> nile = kf.datasets.nile()
+    >>> each = kf.fit_each(kf.models.local_level(), {"flow": nile, "halved": nile / 2})
+    >>> print(each.params["level.variance"].round())
+    [1469.  367.]
     """
-    given = _Given.of(as_spec(spec, free, params), zs, inputs, each=True)
-    result, names = _estimate(given, method, _settings(tol, max_iter)), given.labels.series
-    if throw and not transformed() and not to_host(result.converged).all():
-        bad = np.flatnonzero(~to_host(result.converged))
-        named = ", ".join(str(names[i] if names else i) for i in bad[:5])
-        cause = "Raise max_iter." if to_host(result.status.ok).all() else result.status.message
-        message = f"{len(bad)} of {len(given.data.z)} series failed or did not converge: {named}"
-        warnings.warn(
-            f"{message}{' ...' * (len(bad) > 5)}. {cause}", ConvergenceWarning, stacklevel=2
-        )
+    spec, settings = as_spec(spec, free, params), _settings(tol, max_iter)
+    result = _estimate(spec, zs, inputs, method, settings, each=True)
     if throw and not transformed():
-        _warn_of_idle_parameters(result)
+        _warn_of_failed_series(result)
+        _warn_if_unidentified(result)
     return result
 
 
-def _warn_of_idle_parameters(result: FitResult) -> None:
-    """Name the parameters that the likelihood does not depend on, alone or as collinear terms."""
-    assert isinstance(result._origin, Origin)
-    search = result._origin.search
-    idle = (to_host(search.probing.scale) == 0).any(-1) | result._spec.may_be_collinear()
-    judged = to_host(search.converged) & ~to_host(search.exact)
-    if not (idle & judged).any():
+def _settings(tol: float | None, max_iter: int) -> Settings:
+    limit = np.asarray(check_count(max_iter, "max_iter"), float)
+    return Settings(None if tol is None else non_negative(tol, "tol"), limit, np.asarray(np.inf))
+
+
+def _estimate(
+    spec: Spec,
+    z: Any,
+    inputs: Any,
+    method: Method,
+    settings: Settings,
+    starts: int = 1,
+    key: Any = None,
+    optimizer: Any = None,
+    batch_size: int | None = None,
+    *,
+    each: bool,
+) -> FitResult:
+    """Read the data, search for the maximum, and gather the result."""
+    data, labels = read(z, each=each)
+    data = with_inputs(data, inputs, labels)
+    spec = spec.freeze(data)
+    task = Task.of(spec, data, labels, method)
+    state, model = begin(task, key, starts=starts, with_optax=optimizer is not None)
+    task.check_index(model, labels)
+    most = tuning.searches_per_group((model.A.shape[1:] or (1,))[-1]) if each else np.inf
+    driver = Driver(_simplified(task), settings, int(min(state.done.size, most)))
+    if optimizer is not None:
+        optimizer = Optimizer.of(optimizer, batch_size, driver.task)
+        state = train(driver.task, state, key, optimizer, int(settings.max_iter))
+    state, values, model, log_likelihood, count = finish(task, driver.run(state))
+    public = model, log_likelihood, count, state.converged, state.iterations, state.status
+    uncertainty, p = LazyUncertainty(driver, state), state.best.x.shape[-1]
+    return FitResult(*public, values, spec, task, uncertainty, p, labels, input_columns(inputs))
+
+
+def _simplified(task: Task) -> Task:
+    """A cheaper task with the same likelihood, if the spec finds one in the concrete data."""
+    if transformed() or is_sharded(task.data.z):
+        return task
+    spec, z = task.spec.simplify(original := np.asarray(task.data.z))
+    if spec is task.spec:
+        return task
+    arrays = z, largest(original)
+    z, magnitude = jax.device_put(arrays) if isinstance(task.data.z, jax.Array) else arrays
+    return Task(spec, replace(task.data, z=z, magnitude=magnitude), task.method)
+
+
+def _warn_of_failed_series(result: FitResult) -> None:
+    converged, names = to_host(result.converged), result._labels.series
+    if len(bad := np.flatnonzero(~converged)):
+        named = ", ".join(str(names[i] if names else i) for i in bad[:5]) + " ..." * (len(bad) > 5)
+        cause = "Raise max_iter." if to_host(result.status.ok).all() else result.status.message
+        message = f"{len(bad)} of {len(converged)} series failed or did not converge: {named}."
+        warnings.warn(f"{message} {cause}", ConvergenceWarning, stacklevel=3)
+
+
+def _warn_if_unidentified(result: FitResult) -> None:
+    """Warn of parameters that have no effect on the likelihood, or that are collinear.
+
+    Naming them takes the Hessian, so that is computed only if there is reason to suspect some.
+    """
+    assert isinstance(result._uncertainty, LazyUncertainty)
+    search = result._uncertainty.search
+    suspect = (to_host(search.probing.scale) == 0).any(-1) | result._spec.may_be_collinear()
+    at_maximum = to_host(search.converged) & ~to_host(search.exact)
+    if not (suspect & at_maximum).any():
         return
     flags = summary.entries(result.identified, np.ndim(search.converged))
-    names = [name for name, known in flags.items() if (~known & judged).any()]
-    if names:
+    if names := [name for name, identified in flags.items() if (~identified & at_maximum).any()]:
         warnings.warn(
             f"The data cannot determine {', '.join(names[:10])}{' ...' * (len(names) > 10)}, which "
             "the result marks as not identified. Look for two terms with the same effect, such as "
@@ -142,56 +217,3 @@ def _warn_of_idle_parameters(result: FitResult) -> None:
             IdentificationWarning,
             stacklevel=3,
         )
-
-
-class _Given(NamedTuple):
-    """The user's arguments, read and copied."""
-
-    spec: Spec
-    data: Data
-    labels: Labels
-    input_columns: tuple[Any, ...]
-
-    @staticmethod
-    def of(spec: Spec, z: Any, inputs: Any, *, each: bool) -> "_Given":
-        data, labels = read(z, each=each)
-        data = dataclasses.replace(data, inputs=read_inputs(inputs, data, labels))
-        return _Given(spec.captured(data), data, labels, input_columns(inputs))
-
-
-def _settings(tol: float | None, max_iter: int) -> Settings:
-    iterations = np.asarray(check_count(max_iter, "max_iter"), float)
-    return Settings(
-        None if tol is None else non_negative(tol, "tol"), iterations, np.asarray(np.inf)
-    )
-
-
-def _estimate(
-    given: _Given,
-    method: Method,
-    settings: Settings,
-    starts: int = 1,
-    key: Any = None,
-    optimizer: Any = None,
-    batch_size: int | None = None,
-) -> FitResult:
-    spec, data, labels, columns = given
-    task = Task.of(spec, data, data.timeline(labels), method)
-    state, model = begin(task, key, starts=starts, by_optimizer=optimizer is not None)
-    check_index(task, model, labels)
-    searched, data = task, task.data
-    if not transformed() and not is_sharded(data.z):
-        simpler, z = task.spec.simplified(np.asarray(data.z))
-        if simpler is not task.spec:
-            arrays = z, largest(np.asarray(data.z))
-            z, magnitude = jax.device_put(arrays) if isinstance(data.z, jax.Array) else arrays
-            searched = Task(simpler, dataclasses.replace(data, z=z, magnitude=magnitude), method)
-    width = state.done.size
-    if data.mode == "each":
-        width = side_by_side(model.A.shape[-1] if model.A.ndim > 1 else 1, width)
-    if optimizer is not None:
-        state = train(searched, state, key, optimizer, batch_size, int(settings.max_iter))
-    state, values, model, value, count = finish(task, run(searched, state, settings, width))
-    origin = Origin(searched, state, settings, width)
-    ending = state.converged, state.iterations, state.status
-    return FitResult(model, value, count, *ending, values, spec, task, origin, labels, columns)

@@ -1,8 +1,7 @@
 """Fitting by an optax optimizer of the user's choice, on minibatches of series if asked."""
 
-import dataclasses
 from collections.abc import Hashable
-from itertools import chain
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import equinox as eqx
@@ -10,143 +9,122 @@ import jax
 import jax.numpy as jnp
 import optax
 import paramax
-from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jaxkf.core.precision import Exact, cast, compiled, transformed, working_precision
 from jaxkf.core.progress import progress
 from jaxkf.core.snapshot import Snapshot
 from jaxkf.core.transforms import select
 from jaxkf.data.arrays import non_negative
-from jaxkf.estimation.coordinates import flatten, only_parameters
+from jaxkf.estimation.coordinates import flatten, is_parameter, only_parameters
 from jaxkf.estimation.parameters import Parameter
 from jaxkf.estimation.search import Search
 from jaxkf.estimation.task import Task
 
-_STRETCH = 20
+_STEPS_PER_REPORT = 20
 
 
 class _Training(eqx.Module, Exact):
-    tree: Any
-    valid: Any
+    """The state of the training loop."""
+
+    params: Any
+    last_valid: Any
     """The last parameters whose likelihood could be computed."""
-    memory: Any
-    steps: Array
+    optax_state: Any
+    steps: Int[Array, ""]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Optimizer:
-    """An optax transformation that is known by what it computes, such as its learning rate now."""
+@dataclass(frozen=True)
+class Optimizer:
+    """An optax transformation with its batch size, as a static argument of a compiled function.
+
+    It compares by what the transformation computes. So an equal optimizer reuses the program, and
+    one whose learning rate is a variable that has changed does not.
+    """
 
     fingerprint: Hashable
-    transformation: Any = dataclasses.field(compare=False)
+    batch_size: int | None
+    transformation: Any = field(compare=False)
 
     @staticmethod
-    def of(transformation: Any, task: Task) -> "_Optimizer":
+    def of(transformation: Any, batch_size: int | None, task: Task) -> "Optimizer":
+        if batch_size is not None and batch_size > (B := len(task.data.z)):
+            raise ValueError(f"batch_size must be at most the {B} series of z; got {batch_size}.")
         transformation = optax.with_extra_args_support(transformation)
 
-        def first_step(tree: Any) -> Any:
-            loss = lambda tree: optax.tree.norm(tree, squared=True)  # noqa: E731
-            memory = transformation.init(tree)
-            extras = {"value": loss(tree), "grad": tree, "value_fn": loss}
-            return transformation.update(tree, memory, tree, **extras)
+        def first_step(params: Any) -> Any:
+            loss = lambda params: optax.tree.norm(params, squared=True)  # noqa: E731
+            extras = {"value": loss(params), "grad": params, "value_fn": loss}
+            return transformation.update(params, transformation.init(params), params, **extras)
 
         with working_precision(task) as dtype:
-            tree = jax.eval_shape(_starting_tree, task)
-            return _Optimizer(Snapshot.of(first_step, (tree,), dtype).fingerprint(), transformation)
+            snapshot = Snapshot.of(first_step, (jax.eval_shape(_initial_params, task),), dtype)
+        return Optimizer(snapshot.fingerprint(), batch_size, transformation)
 
 
-@compiled
-def _starting_tree(task: Task) -> Any:
-    return cast(only_parameters(task.start()), task.data.z.dtype)
-
-
-def _with_fixed_entries(tree: Any, start: Any) -> Any:
-    """The parameters with their fixed entries put back, as weight decay moves those too."""
-
-    def restored(now: Parameter, first: Parameter) -> Parameter:
-        return eqx.tree_at(lambda a: a.raw, now, jnp.where(now.movable(), now.raw, first.raw))
-
-    return jax.tree.map(restored, tree, start, is_leaf=lambda node: isinstance(node, Parameter))
-
-
-def train(
-    task: Task, state: Search, key: Array | None, optimizer: Any, batch_size: int | None, steps: int
-) -> Search:
-    """Take `steps` steps; gives a search that stands at the result, ready to judge it."""
-    count = len(task.data.z)
-    if batch_size is not None and batch_size > count:
-        raise ValueError(f"batch_size must be at most the {count} series of z; got {batch_size}.")
-    optimizer = _Optimizer.of(optimizer, task)
+def train(task: Task, state: Search, key: Any, optimizer: Optimizer, steps: int) -> Search:
+    """Take `steps` steps, and give a search at the result that will only test for convergence."""
     training = _begin(task, optimizer=optimizer)
     with progress() as show:
-        for end in chain(() if transformed() else range(_STRETCH, steps, _STRETCH), [steps]):
-            training = _train(
-                task,
-                training,
-                key,
-                non_negative(end, "max_iter"),
-                optimizer=optimizer,
-                batch_size=batch_size,
-            )
-            if not transformed():
-                show(f"step {training.steps} of {steps}")
-    return _stand(training, state)
+        for pause in () if transformed() else range(_STEPS_PER_REPORT, steps, _STEPS_PER_REPORT):
+            training = _train(task, training, key, non_negative(pause, "step"), optimizer=optimizer)
+            show(f"step {training.steps} of {steps}")
+    training = _train(task, training, key, non_negative(steps, "max_iter"), optimizer=optimizer)
+    return _search_at_optimum(training, state)
 
 
 @compiled
-def _begin(task: Task, *, optimizer: Any) -> _Training:
-    tree = _starting_tree(task)
-    return _Training(tree, tree, optimizer.transformation.init(tree), jnp.int32(0))
+def _initial_params(task: Task) -> Any:
+    return cast(only_parameters(task.initial_params()), task.data.z.dtype)
 
 
 @compiled
-def _train(
-    task: Task,
-    training: _Training,
-    key: Array | None,
-    end: Array,
-    *,
-    optimizer: Any,
-    batch_size: int | None,
-) -> _Training:
-    start, data = task.start(), task.data
-    key = jax.random.key(0) if key is None else key
-    wrapper = lambda node: node is None or isinstance(node, paramax.AbstractUnwrappable)  # noqa: E731
+def _begin(task: Task, *, optimizer: Optimizer) -> _Training:
+    params = _initial_params(task)
+    return _Training(params, params, optimizer.transformation.init(params), jnp.int32(0))
+
+
+def _restore_fixed(new: Parameter, old: Parameter) -> Parameter:
+    """Put back the fixed entries, since weight decay moves even those that have no gradient."""
+    return eqx.tree_at(lambda a: a.raw, new, jnp.where(new._movable(), new.raw, old.raw))
+
+
+@compiled
+def _train(task: Task, start: _Training, key: Any, end: Any, *, optimizer: Optimizer) -> _Training:
+    """Train on the mean log-likelihood until `end` steps have been taken in all."""
+    initial, data, batch_size = task.initial_params(), task.data, optimizer.batch_size
+    key, B = jax.random.key(0) if key is None else key, len(data.z)
+    is_wrapper = lambda node: isinstance(node, paramax.AbstractUnwrappable | None)  # noqa: E731
 
     def step(now: _Training) -> _Training:
-        part, share = task, 1.0
+        batch, count = task, (batch_size or B) / B * data.count()
         if batch_size is not None:
-            rows = jax.random.choice(
-                jax.random.fold_in(key, now.steps), len(data.z), (batch_size,), False
-            )
-            part = dataclasses.replace(task, data=jax.tree.map(lambda a: a[rows], data))
-            share = batch_size / len(data.z)
+            rows = jax.random.choice(jax.random.fold_in(key, now.steps), B, (batch_size,), False)
+            batch = replace(task, data=data.take(rows))
 
-        def loss(tree: Any) -> Array:
-            whole = eqx.combine(tree, start, is_leaf=wrapper)
-            count = share * jnp.isfinite(data.z).sum(dtype=data.z.dtype)
-            return -part.log_likelihood(paramax.unwrap(whole))[0] / count
+        def loss(params: Any) -> Array:
+            values = paramax.unwrap(eqx.combine(params, initial, is_leaf=is_wrapper))
+            return -batch.log_likelihood(values)[0] / count
 
-        value, gradient = jax.value_and_grad(loss)(now.tree)
-        updates, memory = optimizer.transformation.update(
-            gradient, now.memory, now.tree, value=value, grad=gradient, value_fn=loss
+        value, gradient = jax.value_and_grad(loss)(now.params)
+        updates, optax_state = optimizer.transformation.update(
+            gradient, now.optax_state, now.params, value=value, grad=gradient, value_fn=loss
         )
-        moved = _with_fixed_entries(optax.apply_updates(now.tree, updates), now.tree)
-        onward = _Training(moved, now.tree, memory, now.steps + 1)
+        moved = optax.apply_updates(now.params, updates)
+        moved = jax.tree.map(_restore_fixed, moved, now.params, is_leaf=is_parameter)
+        # After an invalid model, go halfway back to the last valid one.
         halfway = jax.tree.map(
-            lambda a, b: jnp.where(jnp.isfinite(a), (a + b) / 2, b), now.tree, now.valid
+            lambda a, b: jnp.where(jnp.isfinite(a), (a + b) / 2, b), now.params, now.last_valid
         )
-        return select(
-            jnp.isfinite(value), onward, _Training(halfway, now.valid, now.memory, now.steps + 1)
-        )
+        onward, back = (moved, now.params, optax_state), (halfway, now.last_valid, now.optax_state)
+        return _Training(*select(jnp.isfinite(value), onward, back), now.steps + 1)
 
-    return lax.while_loop(lambda now: now.steps < end, step, training)
+    return jax.lax.while_loop(lambda now: now.steps < end, step, start)
 
 
 @compiled
-def _stand(training: _Training, state: Search) -> Search:
-    moved = state.at(flatten(training.valid)).failed(state.status)
-    # With no stride, the search leaves the variances as the optimizer made them.
-    sizing = moved.sizing._replace(stride=0 * moved.sizing.stride)
-    return dataclasses.replace(moved, sizing=sizing, iterations=training.steps)
+def _search_at_optimum(training: _Training, state: Search) -> Search:
+    """Move a new search to the trained parameters. A step size of 0 keeps the variances there."""
+    x = flatten(training.last_valid)
+    sizing = state.sizing._replace(x=x, step_size=0 * state.sizing.step_size)
+    return replace(state, best=state.best._replace(x=x), sizing=sizing, iterations=training.steps)

@@ -1,4 +1,4 @@
-"""What a fitted model says of each step: residuals, forecasts and components."""
+"""Run a fitted model over its data, for residuals, forecasts and components."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status
 from jaxkf.data.labels import Labels
+from jaxkf.data.time_axis import pandas
 from jaxkf.estimation.task import Series, Task
 from jaxkf.kalman.filter import States, kalman_filter
 from jaxkf.kalman.forecast import Forecast, forecast_from
@@ -22,25 +23,27 @@ T = TypeVar("T")
 
 
 class Labelled(Gaussian):
-    """A distribution for each step, with the labels of the data: `mean` (..., steps, m), `cov`."""
+    """A Gaussian for each step, with `mean` (..., steps, m) and `cov` (..., steps, m, m)."""
 
     labels: Labels = eqx.field(static=True)
+    """The dates and the names of the data, which `to_frame` and the plots use."""
     status: Status
+    """Whether the computation succeeded, for each series."""
 
     def to_frame(self, level: float = 0.95) -> Any:
-        """A DataFrame of the mean, std, and the interval's lower and upper ends.
+        """Tabulate the path by the dates and names of the data. This needs pandas.
 
-        With several columns or series, its columns are (statistic, name). Series that end at
-        different times have (series, time) for rows instead.
+        Args:
+            level: the probability inside the interval.
+
+        Returns:
+            A DataFrame with the columns mean, std, lower and upper. With several columns or series,
+            its columns are (statistic, name). Series that came in a list or dict have
+            (series, time) for rows instead.
         """
-        import pandas as pd
-
         statistics = self.mean, self.std, *self.interval(level)
-        frames = {
-            name: _frame(np.asarray(array), self.labels)
-            for name, array in zip(("mean", "std", "lower", "upper"), statistics, strict=True)
-        }
-        frame = pd.concat(frames, axis=1)
+        frames = [_frame(np.asarray(array), self.labels) for array in statistics]
+        frame = pandas().concat(frames, axis=1, keys=["mean", "std", "lower", "upper"])
         if frame.shape[1] > len(frames):
             return frame
         names = self.labels.columns or self.labels.series
@@ -49,8 +52,7 @@ class Labelled(Gaussian):
 
 def _frame(array: np.ndarray, labels: Labels) -> Any:
     """One statistic, (T, m) or (B, T, m), as a DataFrame."""
-    import pandas as pd
-
+    pd = pandas()
     columns = pd.Index(labels.columns or range(array.shape[-1]))
     if array.ndim == 2:
         return pd.DataFrame(array, labels.index, columns)
@@ -69,9 +71,12 @@ class FittedForecast(Labelled):
     """Future measurements, noise included. The parameters are taken as known."""
 
     state: States
+    """The distribution of the state at each of those steps."""
 
 
 def _per_series(task: Task, values: Any, function: Callable[..., T]) -> T:
+    """Call `function(series, values)` for each series, with the values of its own estimate."""
+
     def one(task: Task, values: Any) -> T:
         values = paramax.unwrap(values)
         return task.for_each_series(lambda series: function(series, values), values)
@@ -84,8 +89,8 @@ def residuals(task: Task, values: Any) -> Array:
     """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
 
     def standardized(series: Series, _: Any) -> Array:
-        found = kalman_filter(series.model, series.z, method=task.method).innovation
-        return jnp.where(jnp.isfinite(found.std), found.mean / found.std, jnp.nan)
+        innovation = kalman_filter(series.model, series.z, method=task.method).innovation
+        return jnp.where(jnp.isfinite(innovation.std), innovation.mean / innovation.std, jnp.nan)
 
     return _per_series(task, values, standardized)
 
@@ -95,16 +100,16 @@ def final_states(task: Task, values: Any) -> States:
     """The filtered state at each series' own end."""
 
     def last(series: Series, _: Any) -> States:
-        found = kalman_filter(series.model, series.z, method=task.method)
+        filtered = kalman_filter(series.model, series.z, method=task.method)
         end = -1 if series.length is None else series.length.astype(int) - 1
-        return States(found.mean[end], found.cov[end])
+        return States(filtered.mean[end], filtered.cov[end])
 
     return _per_series(task, values, last)
 
 
 @compiled
 def forecasts(task: Task, values: Any, *, steps: int) -> Forecast:
-    """The steps after each series' own end."""
+    """Forecast the steps after each series' own end."""
     options = {"steps": steps, "method": task.method, "resolution": task.data.resolution}
     return _per_series(task, values, lambda s, _: forecast_from(s.model, s.z, s.length, **options))
 
@@ -114,26 +119,26 @@ def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
     """Each named term of the measurement's mean, given the whole series."""
 
     def terms(series: Series, values: Any) -> tuple[dict[str, Gaussian], Status]:
-        parts, found = series.spec.parts(values), {}
+        parts, by_name = series.spec.parts(values), {}
         x = smooth(series.model, series.z, method=task.method, resolution=task.data.resolution)
         for name, (states, H, offset) in parts.items():
             P, unknown = x.cov[:, states, states], x.diffuse[:, None, states]
             cov = H @ jnp.where(jnp.isinf(P), 0, P) @ H.mT
-            flat = ((H != 0) & unknown).any(-1)[..., None] & np.eye(H.shape[-2], dtype=bool)
-            found[name] = Gaussian(
-                (H @ x.mean[:, states, None])[..., 0] + offset, jnp.where(flat, jnp.inf, cov)
-            )
-        return found, x.status
+            # A column that reads a state which is still diffuse has an infinite variance.
+            infinite = ((H != 0) & unknown).any(-1)[..., None] & np.eye(H.shape[-2], dtype=bool)
+            mean = (H @ x.mean[:, states, None])[..., 0] + offset
+            by_name[name] = Gaussian(mean, jnp.where(infinite, jnp.inf, cov))
+        return by_name, x.status
 
     return _per_series(task, values, terms)
 
 
 @compiled
-def likelihoods(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
+def score(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
     """The model, the log-likelihood with its status, and the number of observations."""
 
     def one(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
         values = paramax.unwrap(values)
-        return task.model(values), *task.log_likelihood(values), task.observations(values)
+        return task.model(values), *task.log_likelihood(values), task.n_observations(values)
 
     return task.for_each_estimate(one, values)

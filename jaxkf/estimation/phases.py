@@ -1,7 +1,8 @@
-"""The three ways in which the search moves. Each proposes a point, then learns from its value.
+"""The three phases of the search. Each proposes a point, and is updated with its evaluation.
 
-The objective is a negative log-likelihood, so a change of 1/2 means one standard error whatever
-the units of the parameters. An invalid point has the value NaN.
+The objective is a negative log-likelihood, so a rise of 1/2 means one standard error whatever
+the units of the parameters. An invalid point has the value NaN. `noise` is the rounding error of
+the objective. Each `update` returns the best point, the phase's new state, and whether it is over.
 """
 
 from typing import Any, NamedTuple
@@ -14,13 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxkf.core.precision import eps
 from jaxkf.core.transforms import select
-from jaxkf.estimation.coordinates import Layout
+from jaxkf.estimation.coordinates import CoordinateInfo
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=12)
 
 
 class Point(NamedTuple):
-    """Coordinates, with the objective and its gradient there."""
+    """Coordinates x, with the objective f and its gradient g there."""
 
     x: Float[Array, " p"]
     f: Float[Array, ""]
@@ -28,13 +29,15 @@ class Point(NamedTuple):
 
 
 class Sizing(NamedTuple):
-    """Finds each variance's order of magnitude, by the signs of the slopes alone, like Rprop."""
+    """Finds each variance's order of magnitude from the signs of its slopes, as Rprop does."""
 
     x: Float[Array, " p"]
     move: Float[Array, " p"]
-    """The logarithm of the factor to try next."""
-    stride: Float[Array, " p"]
-    turned: Bool[Array, " p"]
+    """The logarithm of the factor by which to multiply x next: 0, or ± `step_size`."""
+    step_size: Float[Array, " p"]
+    """It doubles until the slope first changes sign, and halves at each change."""
+    overshot: Bool[Array, " p"]
+    """Whether the slope has changed sign."""
     trials: Int[Array, ""]
 
     @staticmethod
@@ -44,142 +47,144 @@ class Sizing(NamedTuple):
     def propose(self) -> Array:
         return self.x * jnp.exp(self.move)
 
-    def learn(self, best: Point, trial: Point, layout: Layout) -> tuple[Point, "Sizing", Array]:
-        groups, longest = layout.groups, 3.0
+    def update(self, best: Point, trial: Point, groups: Any) -> tuple[Point, "Sizing", Array]:
+        """`slope` is the derivative by the logarithm of each group's standard deviation."""
+        longest = 3.0
         slope = jax.ops.segment_sum(trial.g * trial.x, groups, len(groups))[groups]
         slope = jnp.where(groups < 0, 0, slope)
         reverses = slope * self.move > 0
-        turned = self.turned | reverses
-        growth = jnp.where(reverses, 0.5, jnp.where(turned | (self.move == 0), 1, 2))
-        stride = jnp.minimum(growth * self.stride, longest)
+        overshot = self.overshot | reverses
+        growth = jnp.where(reverses, 0.5, jnp.where(overshot | (self.move == 0), 1, 2))
+        size = jnp.minimum(growth * self.step_size, longest)
         # A small variance has a small slope even when it should be far larger.
-        wanted = (stride > 0.2) & ((jnp.abs(slope) > 1) | (slope < 0) & (self.move > 0))
-        onward = self._replace(
-            x=trial.x, move=-jnp.sign(slope) * stride * wanted, stride=stride, turned=turned
-        )
-        back = self._replace(move=self.move / 2 * (self.stride > 0.4), stride=self.stride / 2)
-        # A start that fails is most often one whose variances vanish beside the data.
+        moving = (size > 0.2) & ((jnp.abs(slope) > 1) | (slope < 0) & (self.move > 0))
+        onward = Sizing(trial.x, -jnp.sign(slope) * size * moving, size, overshot, self.trials)
+        halved = self.move / 2 * (self.step_size > 0.4)
+        back = self._replace(move=halved, step_size=self.step_size / 2)
+        # If no point has been valid yet, the variances are most likely far too small for the data.
         upward = self._replace(x=trial.x, move=jnp.asarray(longest * (groups >= 0), slope.dtype))
         after = select(jnp.isfinite(trial.f), onward, select(jnp.isfinite(best.f), back, upward))
         finished = ~after.move.any() | (self.trials >= 60)
-        return (
-            select(trial.f < best.f, trial, best),
-            after._replace(trials=self.trials + 1),
-            finished,
-        )
+        best = select(trial.f < best.f, trial, best)
+        return best, after._replace(trials=self.trials + 1), finished
 
 
 class Probing(NamedTuple):
-    """Measures each coordinate's scale: the distance over which its curvature adds 1/2."""
+    """Measures each coordinate's scale: the distance over which its curvature adds 1/2 to f.
+
+    It takes one axis at a time. Its measure of curvature is the change of the slope times the
+    step, which is f'' step², and it adjusts the step until that is neither tiny nor large.
+    """
 
     scale: Float[Array, " p"]
-    """0 for a coordinate that changes nothing."""
+    """The result. It is 0 for a coordinate that has no effect on the objective."""
     axis: Int[Array, ""]
     step: Float[Array, ""]
     trials: Int[Array, ""]
-    earlier: Float[Array, " 2"]
-    """The length of the last step along this axis, and the bend that it met."""
+    """The steps that have been tried along this axis."""
+    previous: Float[Array, " 2"]
+    """The length of the last step along this axis, and the curvature that it measured."""
 
     @staticmethod
-    def begin(best: Point, scale: Array, layout: Layout, axis: Any = 0) -> "Probing":
+    def begin(best: Point, scale: Array, info: CoordinateInfo, axis: Any = 0) -> "Probing":
         guess = jnp.where(scale > 0, 0.2 * scale, 0.03 * jnp.where(best.x == 0, 1, jnp.abs(best.x)))
-        steps = jnp.minimum(guess, layout.reach.astype(guess.dtype)) * jnp.where(best.g > 0, -1, 1)
-        return Probing(scale, jnp.int32(axis), steps[axis], jnp.int32(0), jnp.zeros(2, guess.dtype))
+        lengths = jnp.minimum(guess, info.max_step.astype(guess.dtype))
+        downhill = (lengths * jnp.where(best.g > 0, -1, 1))[axis]
+        return Probing(scale, jnp.int32(axis), downhill, jnp.int32(0), jnp.zeros(2, guess.dtype))
 
     def propose(self, best: Point) -> Array:
         return best.x + jnp.where(np.arange(len(best.x)) == self.axis, self.step, 0)
 
-    def _only_rounding(self, best: Point, trial: Point, bend: Array, noise: Array) -> Array:
-        """Whether a bend is rounding in the gradient, along an axis that changes nothing.
+    def _is_rounding(self, best: Point, trial: Point, curvature: Array, noise: Array) -> Array:
+        """Whether the measured curvature is only rounding error in the gradient of a flat axis.
 
-        A long enough step finds such a bend on any flat axis. It differs from curvature in that the
-        value does not follow it, or in that it grows no faster than the step.
+        A long enough step measures some curvature on any flat axis. It is spurious if f does not
+        change to match, or if it grows in proportion to the step and not to the step's square.
         """
         slope, change = jnp.abs(best.g[self.axis] * self.step), jnp.abs(trial.f - best.f)
-        unfelt = (jnp.maximum(slope, change) < eps(bend) ** 0.25 * bend) & (noise < 0.2 * bend)
-        growth = jnp.abs(self.step) / self.earlier[0]
-        linear = (growth > 30) & (bend < self.earlier[1] * growth**1.4) & (slope < 30 * bend)
-        linear &= (self.earlier[1] > eps(bend) ** 1.2) & (jnp.maximum(bend, change) < 1e-2)
-        return jnp.isfinite(trial.f) & (unfelt | linear)
+        unmatched = jnp.maximum(slope, change) < eps(curvature) ** 0.25 * curvature
+        unmatched &= noise < 0.2 * curvature
+        growth, before = jnp.abs(self.step) / self.previous[0], self.previous[1]
+        linear = (growth > 30) & (curvature < before * growth**1.4) & (slope < 30 * curvature)
+        linear &= (before > eps(curvature) ** 1.2) & (jnp.maximum(curvature, change) < 1e-2)
+        return jnp.isfinite(trial.f) & (unmatched | linear)
 
-    def learn(
-        self, best: Point, trial: Point, layout: Layout, noise: Array
+    def update(
+        self, best: Point, trial: Point, info: CoordinateInfo, noise: Array
     ) -> tuple[Point, "Probing", Array]:
-        here = np.arange(len(best.x)) == self.axis
-        length, reach = jnp.abs(self.step), jnp.asarray(layout.reach, trial.f.dtype)[self.axis]
-        bend = jnp.abs((trial.g - best.g)[self.axis] * self.step)
-        rise = jnp.abs(trial.f - best.f - best.g[self.axis] * self.step)
-        unbounded = (reach == jnp.inf) & jnp.asarray(layout.groups < 0)[self.axis]
-        flat = unbounded & self._only_rounding(best, trial, bend, noise)
-        # A step across a narrow valley can end on a slope like the one it began on.
-        bend = jnp.where(
-            jnp.isfinite(trial.f), jnp.where(rise > 10, jnp.maximum(bend, rise), bend), 1e3
-        )
-        settled = (bend < 20) & ((bend > 1e-3) | (length >= reach)) | (self.trials >= 10) | flat
-        # With no curvature to go by, a slope must not pass for convergence.
+        valid, slope, length = jnp.isfinite(trial.f), best.g[self.axis], jnp.abs(self.step)
+        max_step = jnp.asarray(info.max_step, trial.f.dtype)[self.axis]
+        curvature = jnp.abs((trial.g - best.g)[self.axis] * self.step)
+        unconstrained = (max_step == jnp.inf) & jnp.asarray(info.groups < 0)[self.axis]
+        flat = unconstrained & self._is_rounding(best, trial, curvature, noise)
+        # A step across a narrow valley can end on the slope that it began on, so consult f too.
+        rise = jnp.abs(trial.f - best.f - slope * self.step)
+        curvature = jnp.where(rise > 10, jnp.maximum(curvature, rise), curvature)
+        curvature = jnp.where(valid, curvature, 1e3)
+        usable = (curvature < 20) & ((curvature > 1e-3) | (length >= max_step))
+        settled = usable | (self.trials >= 10) | flat
+        # An axis with a slope but no curvature needs a scale above 0, or it would seem converged.
         size = jnp.maximum(jnp.abs(best.x[self.axis]), length)
-        unmeasured = jnp.where(jnp.abs(best.g[self.axis]) * size > 1e-10, size, 0)
-        measured = jnp.where(
-            jnp.isfinite(trial.f) & (bend > 1e-20), length * bend**-0.5, unmeasured
-        )
-        scale = jnp.where(here, jnp.where(flat, 0, jnp.minimum(measured, 2 * reach)), self.scale)
+        fallback = jnp.where(jnp.abs(slope) * size > 1e-10, size, 0)
+        measured = jnp.where(valid & (curvature > 1e-20), length * curvature**-0.5, fallback)
+        measured = jnp.where(flat, 0, jnp.minimum(measured, 2 * max_step))
+        scale = jnp.where(np.arange(len(best.x)) == self.axis, measured, self.scale)
         best = select(settled & ~flat & (trial.f < best.f), trial, best)
-        step = jnp.minimum(length * jnp.clip((0.05 / bend) ** 0.5, 1e-3, 1e3), reach)
-        again = self._replace(
-            step=jnp.sign(self.step) * step,
-            trials=self.trials + 1,
-            earlier=jnp.stack([length, jnp.where(jnp.isfinite(trial.f), bend, 0)]),
-        )
-        after = select(settled, Probing.begin(best, scale, layout, self.axis + 1), again)
+        factor = jnp.clip((0.05 / curvature) ** 0.5, 1e-3, 1e3)
+        step = jnp.sign(self.step) * jnp.minimum(length * factor, max_step)
+        previous = jnp.stack([length, jnp.where(valid, curvature, 0)])
+        retry = Probing(self.scale, self.axis, step, self.trials + 1, previous)
+        after = select(settled, Probing.begin(best, scale, info, self.axis + 1), retry)
         return best, after, after.axis == len(best.x)
 
 
 class Descent(NamedTuple):
-    """L-BFGS in units of the measured scales, with a bracketing search for Wolfe's conditions."""
+    """L-BFGS in units of the measured scales, with a bracketing line search (Wolfe conditions)."""
 
     scale: Float[Array, " p"]
-    travelled: Float[Array, " p"]
+    position: Float[Array, " p"]
+    """The displacement since the descent began, in units of `scale`."""
     memory: Any
+    """The state of optax's L-BFGS."""
     direction: Float[Array, " p"]
     t: Float[Array, ""]
+    """The step length to try next. An acceptable one lies between `low` and `high`."""
     low: Float[Array, ""]
     high: Float[Array, ""]
     trials: Int[Array, ""]
-    """The points tried along this direction; 0 just after a step."""
+    """The points tried along this direction; 0 just after a step was accepted."""
 
     @staticmethod
-    def empty(scale: Array) -> "Descent":
+    def begin(scale: Array) -> "Descent":
         zero = jnp.zeros((), scale.dtype)
         memory = _LBFGS.init(scale)
         memory = memory._replace(weights_memory=memory.weights_memory.astype(scale.dtype))  # pyright: ignore[reportAttributeAccessIssue]
         return Descent(scale, 0 * scale, memory, scale, zero, zero, zero, jnp.int32(0))
 
-    def aimed(self, best: Point, layout: Layout) -> "Descent":
-        """With a new direction, if it has just taken a step."""
-        uphill, memory = _LBFGS.update(best.g * self.scale, self.memory, self.travelled)
+    def with_direction(self, best: Point, info: CoordinateInfo) -> "Descent":
+        """Start a line search in a new direction, unless one is still going on."""
+        uphill, memory = _LBFGS.update(best.g * self.scale, self.memory, self.position)
         uphill = jnp.asarray(uphill)
-        t = 1 / jnp.maximum(
-            jnp.abs(uphill * self.scale / layout.reach.astype(uphill.dtype)).max(), 1
-        )
+        excess = jnp.abs(uphill * self.scale / info.max_step.astype(uphill.dtype)).max()
+        t = 1 / jnp.maximum(excess, 1)
         line = self._replace(memory=memory, direction=-uphill, t=t, low=0 * t, high=jnp.inf * t)
         return select(self.trials == 0, line, self)
 
     def propose(self, best: Point) -> Array:
         return best.x + self.t * self.direction * self.scale
 
-    def learn(self, best: Point, trial: Point, noise: Array) -> tuple[Point, "Descent", Array]:
+    def update(self, best: Point, trial: Point, noise: Array) -> tuple[Point, "Descent", Array]:
+        """`first` and `last` are the slopes along the line at the best point and at the trial."""
         t, change = self.t, trial.f - best.f
         first, last = ((point.g * self.scale * self.direction).sum() for point in (best, trial))
-        # Near the optimum the values are lost in rounding, and only the slopes can judge.
+        # Near the optimum the change of f is lost in rounding, so the slopes decide instead.
         lower = (change <= 1e-4 * t * first - noise) | (change <= noise) & (last <= -0.9 * first)
         curved = last >= 0.9 * first
         accepted = lower & (curved | (self.trials >= 12))
         low, high = jnp.where(lower, t, self.low), jnp.where(lower, self.high, t)
-        share = jnp.clip(jnp.nan_to_num(-0.5 * t * first / (change - t * first)), 0.1, 0.5)
-        inside = low + jnp.where(low > 0, 0.5, share) * (high - low)
-        onward = self._replace(travelled=self.travelled + t * self.direction, trials=jnp.int32(0))
-        again = self._replace(
-            t=jnp.minimum(4 * t, inside), low=low, high=high, trials=self.trials + 1
-        )
+        parabola = jnp.clip(jnp.nan_to_num(-0.5 * t * first / (change - t * first)), 0.1, 0.5)
+        next_t = jnp.minimum(4 * t, low + jnp.where(low > 0, 0.5, parabola) * (high - low))
+        onward = self._replace(position=self.position + t * self.direction, trials=jnp.int32(0))
+        retry = self._replace(t=next_t, low=low, high=high, trials=self.trials + 1)
         stuck = ~(first < 0) | jnp.where(accepted, ~curved, self.trials >= 20)
-        return select(accepted, trial, best), select(accepted, onward, again), stuck
+        return select(accepted, trial, best), select(accepted, onward, retry), stuck

@@ -1,7 +1,6 @@
 """A fitted model, and what can be asked of it."""
 
-import dataclasses
-import weakref
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxkf.core import limits
 from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.ownership import owned
-from jaxkf.core.precision import transformed
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, raise_failure
 from jaxkf.data.arrays import namespace
@@ -21,87 +19,65 @@ from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import as_clock
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation import diagnostics, paths, summary
-from jaxkf.estimation.data import Data, Inputs, read, read_inputs
+from jaxkf.estimation.adapters import MissingCode
+from jaxkf.estimation.data import Inputs, read, with_inputs
 from jaxkf.estimation.paths import FittedForecast, Labelled
-from jaxkf.estimation.search import Search
-from jaxkf.estimation.spec import Absent, Future, Spec
-from jaxkf.estimation.task import Settings, Task
-from jaxkf.estimation.uncertainty import Uncertainty, assess
+from jaxkf.estimation.spec import Future, Spec
+from jaxkf.estimation.task import Task
+from jaxkf.estimation.uncertainty import LazyUncertainty, Uncertainty
 from jaxkf.kalman.filter import States
 from jaxkf.kalman.model import StateSpaceModel
-from jaxkf.kalman.problem import check_spacing
-
-# By the id of an origin, for as long as it lives. A result is immutable, so cannot hold this.
-_ASSESSED: dict[int, Uncertainty] = {}
-
-
-class Origin(eqx.Module):
-    """The search that gave an estimate."""
-
-    task: Task
-    search: Search
-    settings: Settings
-    width: int = eqx.field(static=True)
-
-    @property
-    def n_parameters(self) -> int:
-        return self.search.best.x.shape[-1]
-
-    def uncertainty(self) -> Uncertainty:
-        found = _ASSESSED.get(id(self)) or assess(self.task, self.search, self.settings, self.width)
-        if not transformed() and id(self) not in _ASSESSED:
-            _ASSESSED[id(self)] = found
-            weakref.finalize(self, _ASSESSED.pop, id(self))
-        return found
-
-
-class Assessed(eqx.Module):
-    """What a saved fit keeps of its search."""
-
-    found: Uncertainty
-    n_parameters: int = eqx.field(static=True)
-
-    def uncertainty(self) -> Uncertainty:
-        return self.found
 
 
 class FitResult(Record):
-    """A fitted model. From `fit_each`, every array has a leading axis over the series."""
+    """A fitted model, as `fit` and `fit_each` return it.
+
+    From `fit_each`, every array has a leading axis over the B series.
+
+    >>> import jaxkf as kf
+    >>> result = kf.fit(kf.models.local_level(), kf.datasets.nile())
+    >>> print(result.converged, f"{result.log_likelihood:.2f}", f"{result.aic:.2f}")
+    True -632.55 1269.09
+    """
 
     model: StateSpaceModel
+    """The model at the estimates. It is a stack if each series has its own estimates or inputs."""
     log_likelihood: Float[Array, "*B"]
+    """The log-likelihood at the estimates; NaN if the fit failed."""
     n_observations: Int[Array, "*B"]
     """The measured entries, less one for each diffuse state."""
     converged: Bool[Array, "*B"]
+    """Whether the search ended at a maximum."""
     iterations: Int[Array, "*B"]
+    """The steps that L-BFGS or the optax optimizer took."""
     status: Status
+    """Whether the fit failed numerically and, if so, why."""
     _values: Any
+    """`params`, with the leaves that are not arrays wrapped so that they pass through `jit`."""
     _spec: Spec
-    """The family as the user gave it. That of the task has its regressors cut to the series."""
+    """The spec with its whole regressors and times. In `_task` they are cut to the series."""
     _task: Task
-    _origin: Origin | Assessed
+    _uncertainty: Uncertainty | LazyUncertainty
+    _n_parameters: int = eqx.field(static=True)
     _labels: Labels = eqx.field(static=True)
-    _input_columns: tuple[Any, ...] = eqx.field(static=True, default=())
+    _input_columns: tuple[Any, ...] = eqx.field(static=True)
 
     def _shown(self) -> dict[str, Any]:
         return {"params": self.params} | {k: v for k, v in super()._shown().items() if k != "model"}
 
     @property
     def _runnable(self) -> Task:
-        """The task; without the user's function, one that reads the fitted models as its inputs."""
-        data = self._task.data
-        if not isinstance(self._task.spec, Absent):
-            return self._task
-        models = self.model
-        if not has_own_models(data):
-            models = jax.tree.map(lambda a: np.broadcast_to(a, (len(data.z), *a.shape)), models)
-        return dataclasses.replace(
-            self._task, data=dataclasses.replace(data, inputs=Inputs(models))
-        )
+        """The task. If the user's code is missing, it gets the fitted models as its inputs."""
+        task, models, B = self._task, self.model, len(self._task.data.z)
+        if not isinstance(task.spec, MissingCode):
+            return task
+        if not task.has_many_models:
+            models = jax.tree.map(lambda a: np.broadcast_to(a, (B, *a.shape)), models)
+        return replace(task, data=replace(task.data, inputs=Inputs(models)))
 
     @property
     def final_state(self) -> States:
-        """The state at the last step of each series, given all of it."""
+        """The filtered state at the last step of each series: `mean` (n,) and `cov` (n, n)."""
         return paths.final_states(self._runnable, self._values)
 
     @property
@@ -115,31 +91,31 @@ class FitResult(Record):
 
         They are NaN for an estimate that is on a boundary, not identified, or not converged.
         """
-        return self._origin.uncertainty().std_errors
+        return self._uncertainty.get().std_errors
 
     @property
     def on_boundary(self) -> Any:
         """Which of `params` are at the edge of their range, such as a variance of 0."""
-        return self._origin.uncertainty().on_boundary
+        return self._uncertainty.get().on_boundary
 
     @property
     def identified(self) -> Any:
         """Which of `params` the data determine: False where the likelihood has a flat ridge."""
-        return self._origin.uncertainty().identified
+        return self._uncertainty.get().identified
 
     @property
     def n_parameters(self) -> int:
         """The number of values that were estimated."""
-        return self._origin.n_parameters
+        return self._n_parameters
 
     @property
     def aic(self) -> Float[Array, "*B"]:
-        """−2 log-likelihood + 2 `n_parameters`."""
+        """Akaike's criterion: −2 log-likelihood + 2 `n_parameters`."""
         return 2 * self.n_parameters - 2 * self.log_likelihood
 
     @property
     def bic(self) -> Float[Array, "*B"]:
-        """−2 log-likelihood + ln(`n_observations`) `n_parameters`."""
+        """The Bayesian criterion: −2 log-likelihood + ln(`n_observations`) `n_parameters`."""
         count = self.n_observations.clip(min=1).astype(self.log_likelihood.dtype)
         return self.n_parameters * namespace(count).log(count) - 2 * self.log_likelihood
 
@@ -149,23 +125,38 @@ class FitResult(Record):
         return paths.residuals(self._runnable, self._values)
 
     def ljung_box(self, lags: int = 10) -> diagnostics.Test:
-        """Test each column's residuals for autocorrelation up to this lag.
+        """Test each column's residuals for autocorrelation.
 
         The degrees of freedom are `lags` less the AR and MA coefficients that were estimated at
         those lags.
+
+        Args:
+            lags: the longest lag to test.
+
+        Returns:
+            The `statistic` and its `p_value`, each (..., m). A small p-value means autocorrelation.
         """
         lags = check_count(lags, "lags", most=max(self._task.data.z.shape[1] - 1, 10))
-        fitted = self._spec.lagged_terms(lags)
+        fitted = self._spec.count_arma_terms(lags)
         if lags <= fitted:
             raise ValueError(f"lags must be more than the model's {fitted} ARMA terms; got {lags}.")
         return diagnostics.ljung_box(self.residuals, lags, fitted)
 
     def jarque_bera(self) -> diagnostics.Test:
-        """Test each column's residuals for normality."""
+        """Test each column's residuals for normality.
+
+        Returns:
+            The `statistic` and its `p_value`, each (..., m). A small p-value means not normal.
+        """
         return diagnostics.jarque_bera(self.residuals)
 
     def summary(self) -> str:
-        """The fit as a table."""
+        """Describe the fit in a table, to print.
+
+        Returns:
+            The estimates with their standard errors, and tests on the residuals. For `fit_each`,
+            the quantiles of each estimate over the series.
+        """
         return (summary.of_each if self._task.data.mode == "each" else summary.of_one)(self)
 
     def forecast(
@@ -176,7 +167,7 @@ class FitResult(Record):
         times: Any = None,
         inputs: Any = None,
     ) -> FittedForecast:
-        """The measurements after the end of each series.
+        """Forecast the measurements after the end of each series.
 
         Args:
             steps: how many; by default, as many as `times` or `regressors` has after the data.
@@ -184,12 +175,14 @@ class FitResult(Record):
                 matched by date and its columns by name, if it has them.
             times: the future times, for a model at irregular times.
             inputs: for a `build` function with inputs, those of the T + steps rows.
+
+        Returns:
+            A Gaussian with `mean` (..., steps, m) and `cov` (..., steps, m, m), which has
+            `interval(level)`, `to_frame(level)` and the `state` at each step. It includes the
+            measurement noise, and takes the parameters as known.
         """
-        given, data, labels = (
-            _given(regressors=regressors, times=times),
-            self._runnable.data,
-            self._labels,
-        )
+        given = _given(regressors=regressors, times=times)
+        data, labels = self._runnable.data, self._labels
         timeline = data.timeline(labels)
         if steps is None and given:
             steps = len(times) if times is not None else timeline.rows_after(regressors)
@@ -198,76 +191,67 @@ class FitResult(Record):
         check_size(len(data.z) * steps * (n * n + n + m * m + m), f"steps={steps}")
         ahead = timeline.following(steps, times)
         if inputs is not None:
-            whole = (
-                labels.index.append(ahead.indexes[0])
-                if data.mode == "one" and labels.index is not None
-                else None
-            )
-            data = self._with_inputs(data, dataclasses.replace(labels, index=whole), inputs)
-        task = Task.of(
-            self._spec.captured(data), data, timeline, self._task.method, Future(ahead, given)
-        )
-        found = paths.forecasts(task, self._values, steps=steps)
-        self._raise(found.status)
+            index = labels.index if data.mode == "one" else None
+            index = None if index is None else index.append(ahead.indexes[0])
+            data = with_inputs(data, inputs, replace(labels, index=index), self._input_columns)
+        spec, future = self._spec.freeze(data), Future(ahead, given)
+        task = Task.of(spec, data, labels, self._task.method, future)
+        forecast = paths.forecasts(task, self._values, steps=steps)
+        self._raise(forecast.status)
         if labels.index is not None:
             dated = ahead if labels.matched else Timeline(labels.index, ()).following(steps, times)
             index = dated.indexes if isinstance(labels.index, tuple) else dated.indexes[0]
-            labels = dataclasses.replace(labels, index=index)
+            labels = replace(labels, index=index)
         elif times is not None:
-            labels = dataclasses.replace(labels, index=owned(as_clock(times)))
-        return FittedForecast(found.mean, found.cov, labels, found.status, found.state)
-
-    def _with_inputs(self, data: Data, labels: Labels, inputs: Any) -> Data:
-        return dataclasses.replace(
-            data, inputs=read_inputs(inputs, data, labels, self._input_columns)
-        )
+            labels = replace(labels, index=owned(as_clock(times)))
+        return FittedForecast(forecast.mean, forecast.cov, labels, forecast.status, forecast.state)
 
     def components(self) -> dict[str, Labelled]:
-        """For a sum of `kf.models`, each one's part of the measurements, given the whole series."""
-        found, status = paths.components(self._runnable, self._values)
+        """Split the measurements of a sum of `kf.models` into trend, season and so on.
+
+        Returns:
+            For each component by name, its smoothed part of the measurements: a Gaussian with
+            `mean` (..., T, m), which has `interval(level)` and `to_frame(level)`.
+        """
+        parts, status = paths.components(self._runnable, self._values)
         self._raise(status)
-        return {name: Labelled(a.mean, a.cov, self._labels, status) for name, a in found.items()}
+        return {name: Labelled(a.mean, a.cov, self._labels, status) for name, a in parts.items()}
 
     def apply(
         self, z: Any, regressors: Any = None, *, times: Any = None, inputs: Any = None
     ) -> "FitResult":
-        """The same estimates on other data. The standard errors stay those of the fit."""
+        """Use the same estimates on other data, without fitting again.
+
+        Args:
+            z: the new measurements, in any form that the fit takes. Named columns and series are
+                matched to those of the fit. A result of `fit_each` needs as many series as it has.
+            regressors: their rows for z, for a model with a regression.
+            times: the times of the rows of z, for a model at irregular times.
+            inputs: the inputs for z, for a `build` function that takes some.
+
+        Returns:
+            A `FitResult` whose log-likelihood, residuals and forecasts are those of z. Its
+            estimates and standard errors stay those of the fit.
+        """
         each = self._task.data.mode == "each"
         data, labels = read(z, each=each, like=self._labels)
         if each and len(data.z) != len(self.converged):
             raise ValueError(f"z must hold {len(self.converged)} series; got {len(data.z)}.")
-        data, timeline = self._with_inputs(data, labels, inputs), data.timeline(labels)
-        given, fitted = (
-            _given(regressors=regressors, times=times),
-            self._task.data.timeline(self._labels),
-        )
-        spec = self._spec.reading(given, fitted, timeline).captured(data)
-        task = Task.of(spec, data, timeline, self._task.method)
-        model, value, status, count = paths.likelihoods(task, self._values)
-        check_index(task, model, labels)
+        data = with_inputs(data, inputs, labels, self._input_columns)
+        given = _given(regressors=regressors, times=times)
+        timelines = self._task.data.timeline(self._labels), data.timeline(labels)
+        spec = self._spec.for_new_data(given, *timelines).freeze(data)
+        task = Task.of(spec, data, labels, self._task.method)
+        model, value, status, count = paths.score(task, self._values)
+        task.check_index(model, labels)
         self._raise(status)
         scores = {"log_likelihood": value, "n_observations": count, "status": status}
-        return dataclasses.replace(
-            self, model=model, **scores, _spec=spec, _task=task, _labels=labels
-        )
+        return replace(self, model=model, **scores, _spec=spec, _task=task, _labels=labels)
 
     def _raise(self, status: Status) -> None:
+        """Raise a failure, except for `fit_each`, where one series must not spoil the rest."""
         raise_failure(status, throw=self._task.data.mode != "each")
 
 
 def _given(**series: Any) -> dict[str, Any]:
     return {name: rows for name, rows in series.items() if rows is not None}
-
-
-def has_own_models(data: Data) -> bool:
-    """Whether a fit's `model` is a stack, with one for each series."""
-    return data.mode == "each" or data.mode == "shared" and data.inputs.tree is not None
-
-
-def check_index(task: Task, model: StateSpaceModel, labels: Labels) -> None:
-    """Check the spacing of the data's index, or of each member's, for the model that reads it."""
-    stacked = has_own_models(task.data)
-    if not isinstance(labels.index, tuple):
-        return check_spacing(model, labels.index, stacked)
-    for name, index in zip(labels.series or range(len(labels.index)), labels.index, strict=True):
-        check_spacing(model, index, stacked, f"Series {name!r}")

@@ -1,4 +1,4 @@
-"""A fit in words and tables."""
+"""The text of `FitResult.summary`."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Text(str):
-    """A string that shows as itself at a prompt and in a notebook."""
+    """A string that a prompt or a notebook shows without quotes and escapes."""
 
     __repr__ = str.__str__
 
@@ -21,17 +21,15 @@ def _table(rows: list[list[str]]) -> list[str]:
     return ["  ".join(row).rstrip() for row in aligned]
 
 
-def entries(tree: Any, lead: int) -> dict[str, Any]:
-    """Each number of a tree by name, keeping `lead` axes."""
-    found = {}
+def entries(tree: Any, batch_axes: int) -> dict[str, Any]:
+    """Split a tree into its single numbers, named like "sarima.ar[0]". Batch axes are kept."""
+    named = {}
     for path, leaf in jax.tree.leaves_with_path(eqx.filter(tree, eqx.is_array)):
-        name, leaf = (
-            jax.tree_util.keystr(path, simple=True, separator=".") or "value",
-            np.asarray(leaf),
-        )
-        for at in np.ndindex(leaf.shape[lead:]):
-            found[name + str(list(at)) * (math.prod(leaf.shape[lead:]) > 1)] = leaf[..., *at]
-    return found
+        name = jax.tree_util.keystr(path, simple=True, separator=".") or "value"
+        leaf, shape = np.asarray(leaf), leaf.shape[batch_axes:]
+        for at in np.ndindex(shape):
+            named[name + str(list(at)) * (math.prod(shape) > 1)] = leaf[..., *at]
+    return named
 
 
 def of_one(result: Any) -> Text:
@@ -39,11 +37,11 @@ def of_one(result: Any) -> Text:
     if not result.status.ok:
         return Text(f"The fit failed. {result.status.message}")
     trees = result.params, result.std_errors, result.on_boundary, result.identified
-    values, errors, edge, identified = (entries(tree, 0) for tree in trees)
+    values, errors, on_boundary, identified = (entries(tree, 0) for tree in trees)
     rows = [["parameter", "estimate", "std. error", ""]]
     for name, error in errors.items():
-        note = "on the boundary" if edge[name] else "" if identified[name] else "not identified"
-        note = note or "fixed" * bool(error == 0)
+        note = "fixed" * bool(error == 0) if identified[name] else "not identified"
+        note = "on the boundary" if on_boundary[name] else note
         rows.append([name, f"{values[name]:.6g}", f"{error:.4g}" if error > 0 else "-", note])
     ending = "Converged" if result.converged else "DID NOT CONVERGE"
     lines = [
@@ -52,20 +50,20 @@ def of_one(result: Any) -> Text:
         "",
         *_table(rows),
     ]
-    if np.ndim(result.residuals) == 2:
-        # Ten lags, or more if the ARMA terms would leave fewer than three degrees of freedom.
-        lags = next(k for k in itertools.count(10) if k - result._spec.lagged_terms(k) >= 3)
-        lags = min(lags, max(len(result.residuals) - 1, 10))
-        tests = np.transpose([*result.ljung_box(lags), *result.jarque_bera()])
-        names = result._labels.columns or [f"column {i}" for i in range(len(tests))]
-        rows = [
-            [str(name), *(f"{a:.3g}" for a in row)] for name, row in zip(names, tests, strict=True)
-        ]
-        lines += [
-            "",
-            *_table([["residuals", f"Ljung-Box({lags})", "p", "Jarque-Bera", "p"], *rows]),
-        ]
+    if result._task.data.mode == "one":
+        lines += ["", *_residual_tests(result)]
     return Text("\n".join(lines))
+
+
+def _residual_tests(result: Any) -> list[str]:
+    """Ljung-Box takes ten lags, or enough more to leave it three degrees of freedom."""
+    lags = next(k for k in itertools.count(10) if k - result._spec.count_arma_terms(k) >= 3)
+    lags = min(lags, max(result._task.data.z.shape[1] - 1, 10))
+    rows = [["residuals", f"Ljung-Box({lags})", "p", "Jarque-Bera", "p"]]
+    for i, numbers in enumerate(np.transpose([*result.ljung_box(lags), *result.jarque_bera()])):
+        name = result._labels.columns[i] if result._labels.columns else f"column {i}"
+        rows.append([str(name), *(f"{a:.3g}" for a in numbers)])
+    return _table(rows)
 
 
 def of_each(result: Any) -> Text:

@@ -1,13 +1,17 @@
-"""The compiled pieces of a fit: its start, a stretch of its search, and its end."""
+"""A spec with its data, and the three compiled programs of a fit: `begin`, `advance`, `finish`.
 
-import dataclasses
+An "estimate" is one set of parameters. `fit` makes one, from one series or many, and `fit_each`
+makes one for each series.
+"""
+
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.precision import cast, compiled
@@ -21,70 +25,82 @@ from jaxkf.core.status import (
     nan_unless,
 )
 from jaxkf.core.transforms import refuse_derivative
-from jaxkf.data.timeline import Timeline
+from jaxkf.data.labels import Labels
 from jaxkf.estimation import search
-from jaxkf.estimation.coordinates import Layout, flatten, hide_static, layout, values_at
-from jaxkf.estimation.data import Data, Inputs
-from jaxkf.estimation.search import Search
-from jaxkf.estimation.spec import Future, Spec
+from jaxkf.estimation.coordinates import coordinate_info, flatten, hide_static, values_at
+from jaxkf.estimation.data import FitData, Inputs
+from jaxkf.estimation.search import Search, Settings
+from jaxkf.estimation.spec import Spec
 from jaxkf.kalman.likelihood import evaluate
 from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
-from jaxkf.kalman.problem import Method
+from jaxkf.kalman.problem import Method, check_spacing
 
 T = TypeVar("T")
 
-# In roundings of the data, twice the least standard deviation that the filter accepts.
-_RESOLVED = 100.0
+_LEAST_NOISE = 100.0
+"""Twice the least standard deviation that the filter accepts, in rounding errors of the data."""
 
 
 class Series(NamedTuple):
     """One series of a task, with its model."""
 
     model: StateSpaceModel
-    z: Array
+    z: Float[Array, "T m"]
     length: Array | None
-    """None where the series fills all the rows."""
+    """The number of rows before the padding; None if there is none."""
     spec: Spec
+    """The spec with this series' own regressors and times."""
 
 
 class Task(eqx.Module):
-    """A family of models, and the data to fit it to."""
+    """A family of models, and the data to fit it to.
+
+    In its methods, `values` is the tree of the parameters' values for one estimate.
+    """
 
     spec: Spec
-    data: Data
+    data: FitData
     method: Method = eqx.field(static=True)
 
     @staticmethod
-    def of(
-        spec: Spec, data: Data, timeline: Timeline, method: Method, future: Future | None = None
-    ) -> "Task":
-        """The task for a family whose regressors and times are still as the user gave them."""
-        spec, rows = spec.aligned(timeline, future)
-        if rows is not None:
-            data = dataclasses.replace(data, inputs=Inputs(rows))
-        return Task(spec, data, method)
+    def of(spec: Spec, data: FitData, labels: Labels, method: Any, future: Any = None) -> "Task":
+        """Make a task, aligning the spec's regressors and times with the data and any `Future`."""
+        spec, rows = spec.align(data.timeline(labels), future)
+        return Task(spec, data if rows is None else replace(data, inputs=Inputs(rows)), method)
 
-    def start(self) -> Any:
-        """The starting parameters of one estimate."""
-        return self.spec.bound(self.data.inputs.tree).start(self.data.z)
+    @property
+    def has_many_models(self) -> bool:
+        """Whether the fitted `model` is a stack, with one for each series."""
+        mode = self.data.mode
+        return mode == "each" or mode == "shared" and self.data.inputs.tree is not None
+
+    def check_index(self, model: StateSpaceModel, labels: Labels) -> None:
+        """Raise if the index of a series is unevenly spaced, and the model needs even steps."""
+        if not isinstance(labels.index, tuple):
+            return check_spacing(model, labels.index, self.has_many_models)
+        for i, index in enumerate(labels.index):
+            name = labels.series[i] if labels.series else i
+            check_spacing(model, index, self.has_many_models, f"Series {name!r}")
+
+    def initial_params(self) -> Any:
+        """The tree of starting parameters of one estimate."""
+        return self.spec.bind(self.data.inputs.tree).initial_params(self.data.z)
 
     def for_each_estimate(self, function: Callable[..., T], *args: Any) -> T:
-        """Apply a function to the task of each estimate, and to its row of each argument."""
+        """Call `function(task, *args)` with the task of each estimate and its row of each arg."""
         if self.data.mode != "each":
             return function(self, *args)
 
-        def alone(data: Data, *args: Any) -> T:
-            data = jax.tree.map(lambda a: a[None], data)
-            data = dataclasses.replace(data, mode="one")
-            return function(Task(self.spec, data, self.method), *args)
+        def alone(data: FitData, *args: Any) -> T:
+            return function(replace(self, data=replace(data.take(None), mode="one")), *args)
 
         return jax.vmap(alone)(self.data, *args)
 
-    def for_each_series(self, function: Callable[..., T], values: Any) -> T:
-        """Apply a function to each `Series` of one estimate."""
+    def for_each_series(self, function: Callable[[Series], T], values: Any) -> T:
+        """Build the model for each series of one estimate, and call a function on the `Series`."""
 
         def apply(z: Array, length: Array | None, inputs: Any) -> T:
-            spec = self.spec.bound(inputs)
+            spec = self.spec.bind(inputs)
             return function(Series(cast(spec.build(values, inputs), z.dtype), z, length, spec))
 
         series = self.data.z, self.data.lengths, self.data.inputs.tree
@@ -92,8 +108,8 @@ class Task(eqx.Module):
             return apply(*jax.tree.map(lambda a: a[0], series))
         return jax.vmap(apply)(*series)
 
-    def log_likelihood(self, values: Any) -> tuple[Array, Status]:
-        """The sum over the series of one estimate."""
+    def log_likelihood(self, values: Any) -> tuple[Float[Array, ""], Status]:
+        """The sum over the series of one estimate. This is the objective of every search."""
         options = {"method": self.method, "resolution": self.data.resolution}
         value, status = self.for_each_series(lambda s: evaluate(s.model, s.z, **options), values)
         return value.sum(), first_in_batch(status)
@@ -104,43 +120,33 @@ class Task(eqx.Module):
             return cast(self.spec.build(values, None), self.data.z.dtype)
         return self.for_each_series(lambda series: series.model, values)
 
-    def observations(self, values: Any) -> Array:
-        """The measured entries of one estimate, less those that its diffuse states use up."""
+    def n_observations(self, values: Any) -> Int[Array, ""]:
+        """The measured entries of one estimate, less one for each diffuse state of each series."""
 
         def count(series: Series) -> Array:
-            used = int(prior_of(series.model).masks(sizes(series.model).n)[0].sum())
-            return jnp.maximum((~jnp.isnan(series.z)).sum(dtype=jnp.int32) - used, 0)
+            diffuse = int(prior_of(series.model).masks(sizes(series.model).n)[0].sum())
+            return jnp.maximum((~jnp.isnan(series.z)).sum(dtype=jnp.int32) - diffuse, 0)
 
         return self.for_each_series(count, values).sum()
 
-    def ceiling(self, width: float) -> Array:
-        """The log-likelihood of exact predictions whose standard deviation is `width` roundings."""
+    def exact_log_likelihood(self, noise: float) -> Float[Array, ""]:
+        """The log-likelihood of exact predictions whose std is `noise` rounding errors."""
         count = jnp.isfinite(self.data.z).sum(1, dtype=self.data.z.dtype)
-        terms = 0.5 * LOG_2PI + jnp.log(width * self.data.rounding())
+        terms = 0.5 * LOG_2PI + jnp.log(noise * self.data.rounding())
         return -jnp.where(count > 0, count * terms, 0).sum()
 
 
-class Settings(NamedTuple):
-    """Numbers that steer a search. They are arrays, so that other values compile nothing."""
-
-    tol: Any
-    max_iter: Any
-    turns: Any
-
-
-def _scattered(key: Array, x: Array, shape: Layout, count: int) -> Array:
-    """x, and other starting points around it."""
-    normal = jax.random.normal(key, (2, count, len(x)), x.dtype).at[:, 0].set(0)
-    sized = x * jnp.exp(normal[1][:, shape.groups])
-    moved = x + normal[0] * jnp.where(shape.reach < jnp.inf, 0.7, jnp.where(x == 0, 1, x / 2))
-    return jnp.where(shape.groups >= 0, sized, moved).astype(x.dtype)
+def _random_starts(key: Array, x: Array, tree: Any, count: int) -> Float[Array, "starts p"]:
+    """`count - 1` points around x. Standard deviations are rescaled, and the rest are shifted."""
+    info, normal = coordinate_info(tree), jax.random.normal(key, (2, count, len(x)), x.dtype)[:, 1:]
+    rescaled = x * jnp.exp(normal[1][:, info.groups])
+    shifted = x + normal[0] * jnp.where(info.max_step < jnp.inf, 0.7, jnp.where(x == 0, 1, x / 2))
+    return jnp.where(info.groups >= 0, rescaled, shifted).astype(x.dtype)
 
 
 @compiled
-def begin(
-    task: Task, key: Array | None, *, starts: int, by_optimizer: bool
-) -> tuple[Search, StateSpaceModel]:
-    """A search for each estimate, or for each of several starts; and the starting model."""
+def begin(task: Task, key: Any, *, starts: int, with_optax: bool) -> tuple[Search, StateSpaceModel]:
+    """Make a search for each starting point of each estimate. Also give the starting model."""
     task = refuse_derivative(
         task,
         "fit has no derivative. Differentiate log_likelihood instead, or pass fit its inputs "
@@ -148,85 +154,76 @@ def begin(
     )
 
     def one(task: Task) -> tuple[Search, StateSpaceModel]:
-        z, tree = task.data.z, task.start()
-        x, shape = flatten(tree).astype(z.dtype), layout(tree)
+        z, tree = task.data.z, task.initial_params()
+        info, x = coordinate_info(tree), flatten(tree).astype(z.dtype)
         values = values_at(tree, x)
-        # A network that an optimizer trains may well have more weights than there are data.
-        needed = 1 if by_optimizer else len(x)
+        # A network that optax trains may well have more weights than there are data.
+        needed = 1 if with_optax else len(x)
         status = first_failure(
             in_steps(failure(Cause.INFINITE, jnp.isinf(z).any((0, 2)), "z")),
-            failure(Cause.NO_DATA, task.observations(values) < needed),
-            task.spec.check(z),
+            failure(Cause.NO_DATA, task.n_observations(values) < needed),
+            task.spec.check_data(z),
         )
-        others = [] if by_optimizer else task.spec.bound(task.data.inputs.tree).other_starts(z)
+        others = [] if with_optax else task.spec.bind(task.data.inputs.tree).other_starts(z)
         points = jnp.stack([x, *(flatten(other).astype(z.dtype) for other in others)])
         if starts > 1:
-            random = _scattered(jax.random.key(0) if key is None else key, x, shape, starts)
-            points = jnp.concatenate([points, random[1:]])
-        start = lambda x: Search.begin(x, shape).failed(status)  # noqa: E731
-        state = start(x) if len(points) == 1 else jax.vmap(start)(points)
-        return state, task.model(values)
+            random = _random_starts(jax.random.key(0) if key is None else key, x, tree, starts)
+            points = jnp.concatenate([points, random])
+        if len(points) == 1:
+            return Search.begin(x, info, status), task.model(values)
+        return jax.vmap(lambda x: Search.begin(x, info, status))(points), task.model(values)
 
     return task.for_each_estimate(one)
 
 
 @compiled
 def advance(task: Task, state: Search, settings: Settings) -> Search:
-    """Take some turns of each search."""
+    """Run each search until it ends, or has made `settings.max_evaluations` evaluations."""
 
     def one(task: Task, state: Search) -> Search:
         if state.phase.ndim:
             return jax.vmap(one, (None, 0))(task, state)
-        tree = task.start()
+        tree = task.initial_params()
 
         def objective(x: Array) -> tuple[Array, Status]:
             value, status = task.log_likelihood(values_at(tree, x))
             if task.data.magnitude is not None:
-                # The filter's check of precision sees the differences, but forecasts use the data.
-                beyond = failure(Cause.PRECISION, value > task.ceiling(_RESOLVED), "z")
-                status = first_failure(status, beyond)
+                # The filter checks its precision on the differences, but forecasts use the data.
+                too_exact = value > task.exact_log_likelihood(_LEAST_NOISE)
+                status = first_failure(status, failure(Cause.PRECISION, too_exact, "z"))
             return -value, status
 
-        count = jnp.isfinite(task.data.z).sum(dtype=task.data.z.dtype)
-        return search.advance(state, objective, layout(tree), count, *settings)
+        return search.advance(state, objective, coordinate_info(tree), task.data.count(), settings)
 
     return task.for_each_estimate(one, state)
-
-
-class Estimate(NamedTuple):
-    """What a search found."""
-
-    search: Search
-    values: Any
-    model: StateSpaceModel
-    log_likelihood: Array
-    observations: Array
-
-
-def _judged_for_exactness(task: Task, state: Search, shape: Layout, observations: Array) -> Search:
-    """Count a search as converged if the model fits the data exactly, as a drift fits a line.
-
-    The variances are then best at zero, and only rounding has stopped them. Their slope together
-    is the number of observations less the sum of the squared residuals, which is nearly nothing.
-    """
-    slope = jnp.where(shape.groups >= 0, state.best.g * state.best.x, 0).sum()
-    each = task.ceiling(100 * _RESOLVED) / jnp.isfinite(task.data.z).sum(dtype=slope.dtype)
-    exact = state.status.ok & (slope > 0.9 * observations) & (-state.best.f > each * observations)
-    return dataclasses.replace(state, exact=exact, converged=state.converged | exact)
 
 
 @compiled
-def finish(task: Task, state: Search) -> Estimate:
-    """The best of each estimate's searches, in the users' terms."""
+def finish(task: Task, state: Search) -> tuple[Search, Any, StateSpaceModel, Array, Array]:
+    """The best search of each estimate, with its values, model, log-likelihood and sample size."""
 
-    def one(task: Task, state: Search) -> Estimate:
+    def one(task: Task, state: Search) -> Any:
         if state.phase.ndim:
-            # Of searches that end at one maximum, take one that has converged.
+            # Among searches that end at the same maximum, prefer one that has converged.
             best = jnp.argmin(jnp.where(state.converged, state.best.f, state.best.f + 1e-4))
             state = jax.tree.map(lambda a: a[best], state)
-        values = values_at(tree := task.start(), state.best.x)
-        state = _judged_for_exactness(task, state, layout(tree), task.observations(values))
-        found = hide_static(values), task.model(values), -state.best.f
-        return Estimate(state, *nan_unless(state.status.ok, found), task.observations(values))
+        values = values_at(tree := task.initial_params(), state.best.x)
+        count = task.n_observations(values)
+        exact = _fits_exactly(task, state, coordinate_info(tree).groups, count)
+        state = replace(state, exact=exact, converged=state.converged | exact)
+        estimate = hide_static(values), task.model(values), -state.best.f
+        return state, *nan_unless(state.status.ok, estimate), count
 
     return task.for_each_estimate(one, state)
+
+
+def _fits_exactly(task: Task, state: Search, groups: Any, count: Array) -> Array:
+    """Whether the model fits the data without noise, as a drift fits a straight line.
+
+    The variances are then best at zero, and only rounding has stopped them, so this counts as
+    converged. The slope of f as they all grow together is the number of observations less the sum
+    of the squared residuals, and that sum is then nearly zero.
+    """
+    slope = jnp.where(groups >= 0, state.best.g * state.best.x, 0).sum()
+    per_entry = task.exact_log_likelihood(100 * _LEAST_NOISE) / task.data.count()
+    return state.status.ok & (slope > 0.9 * count) & (-state.best.f > per_entry * count)

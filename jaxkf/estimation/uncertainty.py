@@ -4,99 +4,104 @@ The Hessian is taken by central differences of the exact gradient, in the scales
 has measured. That is accurate to about eps^(2/3), and reuses the program compiled for the search.
 """
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled, eps, transformed
-from jaxkf.data.arrays import namespace
-from jaxkf.estimation.coordinates import layout, margins, only_parameters, unflatten
-from jaxkf.estimation.driver import run
+from jaxkf.estimation import coordinates
+from jaxkf.estimation.driver import Driver
 from jaxkf.estimation.search import Search
-from jaxkf.estimation.task import Settings, Task
+from jaxkf.estimation.task import Task
 
 
 class Uncertainty(NamedTuple):
-    """Three trees in the structure of the parameters."""
+    """Three trees in the structure of the parameters. `FitResult` says what each means."""
 
     std_errors: Any
     on_boundary: Any
     identified: Any
 
+    def get(self) -> "Uncertainty":
+        return self
 
-def _stride(like: Any) -> float:
-    """The step of a difference, in units of a coordinate's scale."""
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LazyUncertainty:
+    """A finished search, whose `Uncertainty` is computed on first use and then kept.
+
+    It is not an equinox module, as a cached attribute would change a module's tree structure.
+    """
+
+    driver: Driver
+    search: Search
+
+    def get(self) -> Uncertainty:
+        # Traced arrays must not outlive their transformation, so they are never cached.
+        return self._compute() if transformed() and "_cached" not in vars(self) else self._cached
+
+    def _compute(self) -> Uncertainty:
+        x, scale = self.search.best.x, self.search.probing.scale
+        axes = np.eye(x.shape[-1], dtype=x.dtype)
+        gradients = self.driver.gradients(self.search, np.r_[axes, -axes], _step(x) * scale)
+        return _from_gradients(self.driver.task, self.search, gradients)
+
+    _cached = functools.cached_property(_compute)
+
+
+def _step(like: Any) -> float:
+    """The step of the central differences, in units of a coordinate's scale."""
     return 10 * eps(like) ** (1 / 3)
 
 
-def assess(task: Task, state: Search, settings: Settings, width: int) -> Uncertainty:
-    """Judge the point at which a search ended."""
-    x, p = state.best.x, state.best.x.shape[-1]
-    steps, xp = _stride(x) * state.probing.scale, namespace(x)
-    directions = np.concatenate([np.eye(p), -np.eye(p)]).astype(x.dtype)
-
-    def gradient(direction: Any, state: Search = state) -> Any:
-        once = settings._replace(turns=np.ones(()))
-        return run(task, state.at(x + direction * steps), once, width).best.g
-
-    if transformed():
-        gradients = jnp.moveaxis(lax.map(gradient, directions), 0, -2)
-    elif task.data.mode == "each" or width == 1:
-        gradients = xp.stack([gradient(direction) for direction in directions], -2)
-    else:
-        # The search's program takes `width` starts at a time, so it gets as many directions.
-        stack = jax.tree.map(lambda a: xp.broadcast_to(a, (width, *a.shape)), state)
-        groups = np.resize(directions, (-(-2 * p // width), width, p))
-        gradients = xp.concatenate([gradient(group, stack) for group in groups])[: 2 * p]
-    return _assess(task, state, gradients)
-
-
 @compiled
-def _assess(task: Task, state: Search, gradients: Array) -> Uncertainty:
-    return task.for_each_estimate(_assess_one, state, gradients)
+def _from_gradients(task: Task, state: Search, gradients: Array) -> Uncertainty:
+    return task.for_each_estimate(_of_one_estimate, state, gradients)
 
 
-def _assess_one(task: Task, state: Search, gradients: Float[Array, "directions p"]) -> Uncertainty:
-    tree, x, scale = (
-        only_parameters(task.start()),
-        state.best.x,
-        state.probing.scale,
-    )
-    p, rounding = len(x), eps(x)
-    hessian = (gradients[:p] - gradients[p:]) * scale / (2 * _stride(x))
+def _of_one_estimate(task: Task, state: Search, gradients: Float[Array, "k p"]) -> Uncertainty:
+    """Invert the Hessian in the scaled coordinates, and map it to the values by the delta method.
+
+    `gradients` holds those one step forward along each axis, and then those one step back.
+    """
+    tree = coordinates.only_parameters(task.initial_params())
+    x, scale = state.best.x, state.probing.scale
+    p, rounding, groups = len(x), eps(x), coordinates.coordinate_info(tree).groups
+    hessian = (gradients[:p] - gradients[p:]) * scale / (2 * _step(x))
     tolerance = max(0.02, 3 * rounding**0.2) * scale
     # In an exact fit every variance is at zero, and the curvature is lost in rounding.
-    tolerance = jnp.where(state.exact, jnp.where(layout(tree).groups >= 0, jnp.inf, 0), tolerance)
-    # A coordinate on a boundary is held there, and so is one with an invalid model beside it.
-    walled = ~jnp.isfinite(hessian).all(1) & ~state.exact
-    held = (margins(tree, x) < tolerance) | walled
+    tolerance = jnp.where(state.exact, jnp.where(groups >= 0, jnp.inf, 0), tolerance)
+    # A coordinate is held fixed if it is on a boundary, or if a step in it gave an invalid model.
+    blocked = ~jnp.isfinite(hessian).all(1) & ~state.exact
+    held = (coordinates.margins(tree, x) < tolerance) | blocked
     hessian = jnp.where(held[:, None] | held, jnp.eye(p, dtype=x.dtype), hessian)
     curvatures, axes = jnp.linalg.eigh(hessian)
-    # What is left of the gradient bends a flat ridge by as much.
+    # Short of the exact maximum, a flat ridge shows about as much curvature as there is gradient.
     flat = curvatures < jnp.maximum(rounding**0.33, 3 * jnp.abs(state.best.g * scale).max())
 
-    def values(x: Array) -> Any:
-        return unflatten(tree, lambda parameter, part: parameter.decode(part), x)
-
-    def share(part: Array, whole: Array) -> Array:
+    def matters(part: Array, whole: Array) -> Array:
+        """For each value, whether this part of its row of the Jacobian is more than rounding."""
         return (part**2).sum(1) > rounding**0.33 * (whole**2).sum(1)
 
-    unravel = ravel_pytree(values(x))[1]
-    jacobian = jax.jacfwd(lambda x: ravel_pytree(values(x))[0])(x)
+    unravel = ravel_pytree(coordinates.values_at(tree, x))[1]
+    jacobian = jax.jacfwd(lambda x: ravel_pytree(coordinates.values_at(tree, x))[0])(x)
     scaled = jacobian * scale
-    along = (scaled * ~held) @ axes
-    edge = ravel_pytree(unflatten(tree, lambda a, *parts: a.on_boundary(*parts), x, tolerance))[0]
-    edge |= share(scaled * walled, scaled)
-    unidentified = (share(along * flat, along) | (jacobian * (scale == 0)).any(1)) & ~edge
-    unidentified &= ~state.exact
-    errors = jnp.sqrt((along**2 / jnp.where(flat, jnp.inf, curvatures)).sum(1))
-    errors = jnp.where(edge | unidentified | ~state.converged | state.exact, jnp.nan, errors)
-    flags = lambda a: jax.tree.map(lambda b: b > 0, unravel(a.astype(x.dtype)))  # noqa: E731
-    return Uncertainty(
-        unravel(errors), flags(edge & state.status.ok), flags(~unidentified & state.status.ok)
-    )
+    along_axes = (scaled * ~held) @ axes
+    near = coordinates.unflatten(tree, lambda a, *parts: a._on_boundary(*parts), x, tolerance)
+    on_boundary = ravel_pytree(near)[0] | matters(scaled * blocked, scaled)
+    unidentified = matters(along_axes * flat, along_axes) | (jacobian * (scale == 0)).any(1)
+    unidentified &= ~on_boundary & ~state.exact
+    errors = jnp.sqrt((along_axes**2 / jnp.where(flat, jnp.inf, curvatures)).sum(1))
+    errors = jnp.where(on_boundary | unidentified | ~state.converged | state.exact, jnp.nan, errors)
+
+    def as_flags(vector: Array) -> Any:
+        return jax.tree.map(lambda a: a > 0, unravel((vector & state.status.ok).astype(x.dtype)))
+
+    return Uncertainty(unravel(errors), as_flags(on_boundary), as_flags(~unidentified))

@@ -1,7 +1,7 @@
 """Seasonal ARIMA, and vector autoregression."""
 
-import dataclasses
 import functools
+from dataclasses import replace
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,29 +12,24 @@ from jaxtyping import Array
 from jaxkf.core import limits
 from jaxkf.core.limits import check_count
 from jaxkf.estimation.parameters import Covariance, InvertibleMA, Positive, StationaryAR
-from jaxkf.models.component import Block, Component, check_one_column
+from jaxkf.models.component import Block, Component, Term, check_one_column
 from jaxkf.models.statistics import autocovariances, centred, mean, spectral_peaks, variance
 
 
 def _polynomial(coefficients: Array, step: int) -> Array:
-    """1 + c[0] B^step + c[1] B^(2 step) + ..."""
-    return (
-        jnp.zeros(step * len(coefficients) + 1, coefficients.dtype)
-        .at[0]
-        .set(1)
-        .at[step::step]
-        .set(coefficients)
-    )
+    """The polynomial 1 + c[0] B^step + c[1] B^(2 step) + ... in the backshift operator B."""
+    one = jnp.asarray(np.eye(1, step * len(coefficients) + 1)[0], coefficients.dtype)
+    return one.at[step::step].set(coefficients)
 
 
 def _product(a: Array, b: Array) -> Array:
-    return sum(
-        (jnp.pad(b * a[i], (i, len(a) - 1 - i)) for i in range(len(a))), jnp.zeros((), a.dtype)
-    )
+    """The product of two polynomials."""
+    terms = (jnp.pad(b * a[i], (i, len(a) - 1 - i)) for i in range(len(a)))
+    return sum(terms, jnp.zeros((), a.dtype))
 
 
 def _yule_walker(gamma: Array) -> tuple[Array, Array]:
-    """A stable autoregression (p, m, m) with these autocovariances, and its unexplained part."""
+    """The coefficients (p, m, m) of a stable VAR with these autocovariances, and its noise."""
     p, m = len(gamma) - 1, gamma.shape[-1]
     both = jnp.concatenate([gamma[:0:-1].mT, gamma])
     toeplitz = both[p + np.arange(p) - np.arange(p)[:, None]].swapaxes(1, 2).reshape(p * m, p * m)
@@ -45,11 +40,11 @@ def _yule_walker(gamma: Array) -> tuple[Array, Array]:
 
 
 def _roots_at(angle: Array, radius: float) -> Array:
-    """a with 1 − a[0] B − a[1] B² zero at B = exp(± i angle) / radius."""
+    """The coefficients a for which 1 − a[0] B − a[1] B² has the roots exp(± i angle) / radius."""
     return jnp.stack([2 * radius * jnp.cos(angle), jnp.full_like(angle, -(radius**2))])
 
 
-class _Sarima(Component):
+class Sarima(Term):
     name = "sarima"
     noise = False
     order: tuple[int, ...] = eqx.field(static=True)
@@ -60,7 +55,7 @@ class _Sarima(Component):
         """The lag of each difference."""
         return [1] * self.order[1] + [self.seasonal[3]] * self.seasonal[1]
 
-    def lags(self) -> dict[str, np.ndarray]:
+    def arma_lags(self) -> dict[str, np.ndarray]:
         (p, _, q), (P, _, Q, s) = self.order, self.seasonal
         terms = {"ar": (p, 1), "ma": (q, 1), "seasonal_ar": (P, s), "seasonal_ma": (Q, s)}
         return {name: step * np.arange(1, k + 1) for name, (k, step) in terms.items() if k}
@@ -68,21 +63,19 @@ class _Sarima(Component):
     def frequencies(self) -> list[float]:
         return sorted({k / lag for lag in self._differences() for k in range(lag // 2 + 1)})
 
-    def coefficients(self) -> int:
+    def count_regressors(self) -> int:
         return int(self.constant)
 
     def _differenced(self, z: Any) -> Any:
         return functools.reduce(lambda z, lag: z[:, lag:] - z[:, :-lag], self._differences(), z)
 
-    def reduced(self, z: np.ndarray) -> tuple[Self, np.ndarray]:
+    def simplify(self, z: np.ndarray) -> tuple[Self, np.ndarray]:
+        """The ARMA model of the differences, if no measurement follows a gap."""
         seen = np.isfinite(z)
-        # Differences lose nothing only if no measurement follows a gap.
         if (seen[:, 1:] > seen[:, :-1]).any() or not 0 < sum(self._differences()) < z.shape[1]:
             return self, z
         (p, _, q), (P, _, Q, s) = self.order, self.seasonal
-        return dataclasses.replace(self, order=(p, 0, q), seasonal=(P, 0, Q, s)), self._differenced(
-            z
-        )
+        return replace(self, order=(p, 0, q), seasonal=(P, 0, Q, s)), self._differenced(z)
 
     def parameters(self, z: Array) -> dict[str, Any]:
         check_one_column(z, "sarima")
@@ -90,18 +83,17 @@ class _Sarima(Component):
         # Without a constant, the AR part must carry any drift.
         e = jnp.nan_to_num(w) if self._differences() and not self.constant else centred(w)
         gamma = autocovariances(e, max(p, s * P))
-        found: dict[str, Any] = {"variance": Positive(0.7 * variance(w, variance(z))[0])}
+        params: dict[str, Any] = {"variance": Positive(0.7 * variance(w, variance(z))[0])}
         for prefix, ar, ma, step in (("", p, q, 1), ("seasonal_", P, Q, s)):
             if ar:
-                found[f"{prefix}ar"] = StationaryAR(
-                    _yule_walker(gamma[: ar * step + 1 : step])[0].ravel()
-                )
+                coefficients, _ = _yule_walker(gamma[: ar * step + 1 : step])
+                params[f"{prefix}ar"] = StationaryAR(coefficients.ravel())
             if ma:
-                found[f"{prefix}ma"] = InvertibleMA(jnp.zeros(ma, z.dtype))
-        return found | ({"constant": mean(w)[0]} if self.constant else {})
+                params[f"{prefix}ma"] = InvertibleMA(jnp.zeros(ma, z.dtype))
+        return params | ({"constant": mean(w)[0]} if self.constant else {})
 
-    def other_parameters(self, z: Array) -> list[dict[str, Any]]:
-        """Starts at which an AR and an MA factor nearly cancel.
+    def other_starts(self, z: Array) -> list[dict[str, Any]]:
+        """Starting points at which an AR and an MA factor nearly cancel.
 
         Such a pair adds one peak or trough to the spectrum, and the likelihood of a mixed model
         has a local maximum for each place where one fits. The places tried are the two ends of
@@ -135,27 +127,40 @@ class _Sarima(Component):
         phi, theta = -polynomial("ar", -1)[1:], polynomial("ma", 1)
         differences = (np.r_[1, np.zeros(lag - 1), -1] for lag in self._differences())
         delta = -functools.reduce(np.convolve, differences, np.ones(1))[1:]
-        # Harvey's r states of the ARMA part, then the series' last k values.
+        # The first r states are the ARMA part in Harvey's form. The other k are past values of z.
         r, k = max(len(phi), len(theta)), len(delta)
         H, latest = np.r_[1, np.zeros(r - 1), delta], np.arange(r + k) == r
         A = np.pad(np.eye(r, k=1), (0, k)) + np.pad(np.eye(k, k=-1), (r, 0)) + np.outer(latest, H)
         A = jnp.asarray(A, none.dtype).at[: len(phi), 0].set(phi) if len(phi) else A
         theta = jnp.pad(theta, (0, r + k - len(theta)))
         offsets = (p["constant"] * latest, p["constant"][None]) if self.constant else ()
-        return Block(
-            A, p["variance"] * jnp.outer(theta, theta), H[None], np.arange(r + k) >= r, *offsets
-        )
+        Q = p["variance"] * jnp.outer(theta, theta)
+        return Block(A, Q, H[None], np.arange(r + k) >= r, *offsets)
 
 
 def sarima(order: Any, seasonal: Any = None, constant: bool = False) -> Component:
-    """A seasonal ARIMA of `order` (p, d, q) and `seasonal` order (P, D, Q, s).
+    """A seasonal ARIMA model. Its log-likelihood is that of the differenced series.
 
-    Its log-likelihood is that of the differenced series, and it takes gaps. The parameters are
-    `sarima.` and each of `ar`, `ma`, `seasonal_ar`, `seasonal_ma`, `variance` and `constant`,
-    which is the mean of the differenced series. MA terms have a plus sign.
+    The series may have gaps. MA terms have a plus sign.
 
     With both AR and MA terms the likelihood often has several maxima, so a fit runs four searches
     side by side, or eight if p and q are both 2 or more. A start in `params=` replaces them.
+
+    Args:
+        order: (p, d, q), the numbers of AR terms, of differences and of MA terms.
+        seasonal: (P, D, Q, s), the same at multiples of the period s.
+        constant: whether to estimate the mean of the differenced series.
+
+    Returns:
+        A component with `sarima.variance` and, as far as the orders ask for them, `sarima.ar` (p,),
+        `sarima.ma` (q,), `sarima.seasonal_ar` (P,), `sarima.seasonal_ma` (Q,) and
+        `sarima.constant`.
+
+    >>> import jaxkf as kf
+    >>> model = kf.models.sarima((2, 0, 0)).model({"sarima.ar": [0.5, 0.3], "sarima.variance": 1.0})
+    >>> print(model.A)
+    [[0.5 1. ]
+     [0.3 0. ]]
     """
     seasonal = (0, 0, 0, 2) if seasonal is None else seasonal
     if np.shape(order) != (3,) or np.shape(seasonal) != (4,):
@@ -165,10 +170,10 @@ def sarima(order: Any, seasonal: Any = None, constant: bool = False) -> Componen
     (p, d, q), (P, D, Q) = order, orders
     states = max(p + period * P, q + period * Q + 1) + d + period * D
     check_count(states, "The number of states that these orders need", most=limits.STATES)
-    return _Sarima(order, (*orders, period), bool(constant))
+    return Sarima(order, (*orders, period), bool(constant))
 
 
-class _Var(Component):
+class Var(Term):
     name = "var"
     noise = False
     order: int = eqx.field(static=True)
@@ -177,30 +182,37 @@ class _Var(Component):
     def parameters(self, z: Array) -> dict[str, Any]:
         size = jnp.sqrt(variance(z))
         e = (centred(z) if self.constant else jnp.nan_to_num(z)) / size
-        ar, rest = _yule_walker(
-            autocovariances(e, self.order) * z.shape[-1] / jnp.isfinite(z).sum(dtype=z.dtype)
-        )
-        rest = (rest + rest.T) / 2 + 1e-4 * jnp.diag(jnp.diag(rest))
-        found = {
-            "ar": ar * size[:, None] / size,
-            "covariance": Covariance(rest * jnp.outer(size, size)),
-        }
-        return found | ({"mean": mean(z)} if self.constant else {})
+        count = jnp.isfinite(z).sum(dtype=z.dtype)
+        ar, noise = _yule_walker(autocovariances(e, self.order) * z.shape[-1] / count)
+        noise = ((noise + noise.T) / 2 + 1e-4 * jnp.diag(jnp.diag(noise))) * jnp.outer(size, size)
+        params = {"ar": ar * size[:, None] / size, "covariance": Covariance(noise)}
+        return params | ({"mean": mean(z)} if self.constant else {})
 
-    def lags(self) -> dict[str, np.ndarray]:
+    def arma_lags(self) -> dict[str, np.ndarray]:
         return {"ar": np.arange(1, self.order + 1)}
 
     def block(self, p: dict[str, Array]) -> Block:
         m, k = len(p["covariance"]), self.order * len(p["covariance"])
         A = jnp.vstack([jnp.hstack(list(p["ar"])), jnp.eye(k - m, k, dtype=p["ar"].dtype)])
-        return Block(
-            A, jnp.pad(p["covariance"], (0, k - m)), np.eye(m, k), False, None, p.get("mean")
-        )
+        Q = jnp.pad(p["covariance"], (0, k - m))
+        return Block(A, Q, np.eye(m, k), diffuse=False, measurement_offset=p.get("mean"))
 
 
 def var(order: int = 1, constant: bool = True) -> Component:
     """A stationary vector autoregression on all the columns of z.
 
-    Parameters: `var.ar` (order, m, m), `var.covariance`, and with `constant`, `var.mean`.
+    Args:
+        order: the number of lags.
+        constant: whether to estimate the mean of each column. Otherwise it is zero.
+
+    Returns:
+        A component with the parameters `var.ar` (order, m, m), `var.covariance` (m, m) and, with
+        `constant`, `var.mean` (m,).
+
+    >>> import numpy as np, jaxkf as kf
+    >>> values = {"var.ar": [0.5 * np.eye(2)], "var.covariance": np.eye(2), "var.mean": [1.0, 2.0]}
+    >>> print(kf.models.var(1).model(values).A)
+    [[0.5 0. ]
+     [0.  0.5]]
     """
-    return _Var(check_count(order, "order", most=limits.STATES), bool(constant))
+    return Var(check_count(order, "order", most=limits.STATES), bool(constant))

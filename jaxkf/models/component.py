@@ -1,4 +1,4 @@
-"""What a component is: one term of a sum, ready-made or the user's own."""
+"""Components: the terms of a sum such as `local_level() + seasonal(12)`."""
 
 import abc
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkf.data.arrays import as_array
-from jaxkf.data.labels import entry_names
 from jaxkf.data.timeline import Timeline
-from jaxkf.estimation.data import Data
-from jaxkf.estimation.spec import Future, Spec
+from jaxkf.estimation.spec import ConvertsToSpec, Future, Spec
 from jaxkf.kalman.model import StateSpaceModel
 
 if TYPE_CHECKING:
@@ -18,118 +15,167 @@ if TYPE_CHECKING:
 
 
 class Block(NamedTuple):
-    """A component's k states. Any array may have time as a leading axis."""
+    """The k states that one component adds to a model, with their transition and measurement.
+
+    Any of its arrays may have time as a leading axis.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> random_walk = kf.models.Block(A=np.eye(1), Q=4 * np.eye(1), H=np.eye(1))
+    """
 
     A: Any
-    """(k, k)"""
+    """The transition, (k, k)."""
     Q: Any
-    """(k, k)"""
+    """The covariance of the states' noise, (k, k)."""
     H: Any
-    """(m, k)"""
+    """The map from the states to the m measured columns, (m, k)."""
     diffuse: Any = True
-    """For all the states or for each, whether it starts diffuse; the others start stationary."""
+    """Whether the states start diffuse, as one boolean or (k,). The others start stationary."""
     state_offset: Any = None
+    """A constant (k,) that is added to the states at each step."""
     measurement_offset: Any = None
+    """A constant (m,) that is added to the measurements."""
     known: Any = False
-    """Like `diffuse`: the states that start at exactly zero instead."""
+    """Whether the states start at exactly zero, as one boolean or (k,). It overrides `diffuse`."""
 
 
-class Summable(Spec):
-    """A component, or a sum of them."""
-
-    def __add__(self, other: Any) -> "Sum":
-        if not isinstance(other, Summable):
-            return NotImplemented
-        return self._sum().joined(other._sum())
+class Summable(ConvertsToSpec):
+    """What a component and a sum of components have in common."""
 
     @abc.abstractmethod
-    def _sum(self) -> "Sum": ...
+    def _sum(self) -> "Sum":
+        """This object as a sum, which does all the work."""
+
+    def _to_spec(self, params: Any) -> Spec:
+        return self._sum() if params is None else self.with_params(params)
+
+    def __add__(self, other: Any) -> "Sum":
+        return self._sum().join(other._sum()) if isinstance(other, Summable) else NotImplemented
 
     def model(self, params: dict[str, Any]) -> StateSpaceModel:
-        """The model at given values of the parameters, named as in a fit's `params`."""
-        self._sum().check_orders({name: entry_names(a) for name, a in params.items()})
-        values = {name: as_array(a, name) for name, a in params.items()}
-        return self._sum().model_at(values)
+        """Build the model at given values of the parameters, for instance to simulate from it.
+
+        Args:
+            params: the value of every parameter, named as in the `params` of a fit.
+
+        Returns:
+            The `StateSpaceModel`, with the states of the components stacked in their order.
+        """
+        return self._sum().model_at(params)
+
+    def with_params(self, params: dict[str, Any]) -> "Sum":
+        """Fix some parameters, or choose their starting values.
+
+        Args:
+            params: a parameter for each name, such as `{"noise.variance": kf.Fixed(0.0)}`.
+
+        Returns:
+            The same model with these choices, which stay with their terms in a larger sum.
+        """
+        return self._sum().override(params)
 
 
 class Component(Summable):
-    """One term of a sum. Subclass it with a `name`, `parameters` and `block`.
+    """One term of a sum of models. To write your own, give it a `name`, `parameters` and `block`.
 
-    Settings that fix shapes are static fields; arrays are ordinary ones.
+    It is an equinox module: settings that fix shapes are static fields, and arrays ordinary ones.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> class Decay(kf.models.Component):
+    ...     name = "decay"
+    ...
+    ...     def parameters(self, z):
+    ...         return {"rate": kf.Bounded(0.5, 0, 1)}
+    ...
+    ...     def block(self, p):
+    ...         one = np.eye(1)
+    ...         return kf.models.Block(A=p["rate"] * one, Q=one, H=one, diffuse=False)
+    >>> print(Decay().model({"decay.rate": 0.9, "noise.variance": 1.0}).A)
+    [[0.9]]
     """
 
     name: ClassVar[str] = "component"
+    """The prefix of its parameters' names, and its key in `FitResult.components`."""
     noise: ClassVar[bool | None] = None
     """A sum gets measurement noise if a term says True, or if none says False."""
 
     @abc.abstractmethod
     def parameters(self, z: Float[Array, "B T m"]) -> dict[str, Any]:
-        """The starting parameters, for series that have NaN in their gaps. z is traced."""
+        """Choose the parameters and their starting values.
+
+        Args:
+            z: the series to be fitted, (B, T, m), with NaN in their gaps. It is a traced array.
+
+        Returns:
+            For each name a `kf.Positive`, `kf.Bounded` or the like, or an unconstrained array.
+        """
 
     @abc.abstractmethod
     def block(self, p: dict[str, Array]) -> Block:
-        """The states, at given values of the parameters."""
+        """Build this component's part of the model.
 
-    def reduced(self, z: np.ndarray) -> tuple[Self, np.ndarray]:
-        """For a component alone, a cheaper one and a series with the same likelihood."""
-        return self, z
+        Args:
+            p: the value of each parameter, under the names that `parameters` gave.
 
-    def other_parameters(self, z: Array) -> list[dict[str, Any]]:
-        """Further starts, each of which replaces some of `parameters`."""
-        return []
-
-    def lags(self) -> dict[str, np.ndarray]:
-        """For each parameter that holds ARMA coefficients, the lag of each one."""
-        return {}
-
-    def entry_names(self) -> tuple[Any, ...] | None:
-        """The names of the entries of its parameters, such as those of its regressors."""
-        return None
-
-    def coefficients(self) -> int:
-        """How many of the parameters are coefficients of known series."""
-        return 0
-
-    def frequencies(self) -> list[float]:
-        """The undamped waves that the diffuse states can hold, in cycles a step; 0 is a level."""
-        return []
-
-    def yielding(self, block: Block, taken: set[float]) -> Block | None:
-        """The block with no diffuse start for waves that another term has; None if it cannot."""
-        return None
-
-    def taking(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> Self:
-        """The component for other data. It takes its own regressors or times out of `given`."""
-        return self
-
-    def rows(self, timeline: Timeline, future: Future | None) -> list[Any] | None:
-        """For each series, the rows of what the component reads over time, if it reads any."""
-        return None
-
-    def with_rows(self, rows: Any) -> Self:
-        """The component on these rows. In `parameters` they may have an axis over the series."""
-        return self
+        Returns:
+            The `Block` of its states.
+        """
 
     def _sum(self) -> "Sum":
         from jaxkf.models.sum import Sum  # A sum is made of components, so it imports this module.
 
         return Sum((self,), {})
 
-    def start(self, z: Array) -> Any:
-        return self._sum().start(z)
 
-    def build(self, params: Any, inputs: Any) -> StateSpaceModel:
-        return self._sum().build(params, inputs)
+class Term(Component):
+    """The base of jaxkf's own components. It adds the optional hooks that a `Sum` calls.
 
-    def with_params(self, params: Any) -> Spec:
-        return self._sum().with_params(params)
+    A user's component has only `parameters` and `block`, and gets these defaults when it is frozen.
+    """
 
-    def captured(self, data: Data) -> Spec:
-        return self._sum().captured(data)
+    def other_starts(self, z: Float[Array, "B T m"]) -> list[dict[str, Any]]:
+        """More starting points, each of which replaces some of `parameters`."""
+        return []
+
+    def simplify(self, z: Float[np.ndarray, "B T m"]) -> tuple[Self, np.ndarray]:
+        """If it is fitted alone: a cheaper component and series with the same likelihood."""
+        return self, z
+
+    def arma_lags(self) -> dict[str, np.ndarray]:
+        """For each parameter that holds AR or MA coefficients, the lag of each one."""
+        return {}
+
+    def regressor_names(self) -> tuple[Any, ...] | None:
+        """The names of its regressors, which are also those of its parameters' entries."""
+        return None
+
+    def count_regressors(self) -> int:
+        """How many of its parameters multiply a known series, such as a constant."""
+        return 0
+
+    def frequencies(self) -> list[float]:
+        """The undamped waves that its diffuse states can hold, in cycles a step; 0 is a level."""
+        return []
+
+    def without_waves(self, block: Block, frequencies: set[float]) -> Block | None:
+        """Start these waves at zero, since another term holds them. None if that is impossible."""
+        return None
+
+    def for_new_data(self, given: dict[str, Any], fitted: Timeline, new: Timeline) -> Self:
+        """The component for `FitResult.apply`. It removes its regressors or times from `given`."""
+        return self
+
+    def rows(self, timeline: Timeline, future: Future | None) -> list[Any] | None:
+        """For each series, the rows of the regressors or time steps that it reads; or None."""
+        return None
+
+    def with_rows(self, rows: Any) -> Self:
+        """The component on these rows. In `parameters` they may have an axis over the series."""
+        return self
 
 
 def check_one_column(z: Array, name: str) -> None:
-    """Refuse measurements of several columns."""
+    """Raise if the measurements have several columns."""
     if z.shape[-1] != 1:
         raise ValueError(
             f"{name} is for one column, and z has {z.shape[-1]}. To fit many series, use fit_each."

@@ -1,6 +1,6 @@
 """Regression on known series."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxkf.data.arrays import namespace, own_array, require
 from jaxkf.data.labels import (
     Labels,
-    Unseen,
+    OpaqueLabels,
     check_found,
     entry_names,
     find_rows,
@@ -22,7 +22,7 @@ from jaxkf.data.time_axis import check_order
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation.parameters import Positive
 from jaxkf.estimation.spec import Future
-from jaxkf.models.component import Block, Component, check_one_column
+from jaxkf.models.component import Block, Component, Term, check_one_column
 from jaxkf.models.statistics import centred, step_variance
 
 
@@ -36,26 +36,25 @@ def _as_regressors(value: Any) -> tuple[Any, Labels]:
     X = own_array(value, "regressors")
     if X.ndim not in (1, 2) or 0 in X.shape:
         raise ValueError(f"regressors must have shape (T,) or (T, k); got {X.shape}.")
-    require(
-        namespace(X).isfinite(X),
-        "regressors hold NaN or infinity. Fill those rows, and make z NaN there.",
-    )
+    finite = namespace(X).isfinite(X)
+    require(finite, "regressors hold NaN or infinity. Fill those rows, and make z NaN there.")
     labels = Labels.of(value)
-    return X.reshape(len(X), -1), Unseen(labels.index, labels.columns)
+    return X.reshape(len(X), -1), OpaqueLabels(labels.index, labels.columns)
 
 
 class Table(NamedTuple):
-    """Regressors that the user gave for a forecast or for other data, less those already taken."""
+    """The columns of the user's new regressors that earlier terms of the sum have not used."""
 
     X: Any
     labels: Labels
     optional: bool = False
-    """Whether columns were picked by name, so that it is no mistake if these are left over."""
+    """Whether they may stay unused, which they may if the others were picked by name."""
 
 
-class _Regression(Component):
+class Regression(Term):
     name = "regression"
     X: Any
+    """The regressors, (T, k)."""
     drifting: bool = eqx.field(static=True)
     labels: Labels = eqx.field(static=True)
 
@@ -65,37 +64,31 @@ class _Regression(Component):
         size = jnp.where(size > 0, size, 1)
         if self.drifting:
             return {"variance": Positive(0.01 * step_variance(z) / size**2)}
-        # On steps, so that a trend in another component does not mislead it.
+        # Regress the differences, so that a trend in another component does not bias the start.
         steps = jnp.diff(z, axis=1)
         design = jnp.isfinite(steps) * jnp.diff(self.X, axis=-2) / size
-        found = jnp.linalg.lstsq(design.reshape(-1, len(size)), centred(steps).ravel())[0]
-        return {"coefficients": found / size}
+        solution = jnp.linalg.lstsq(design.reshape(-1, len(size)), centred(steps).ravel())[0]
+        return {"coefficients": solution / size}
 
     def block(self, p: dict[str, Array]) -> Block:
         if self.drifting:
             return Block(np.eye(self.X.shape[1]), jnp.diag(p["variance"]), self.X[:, None])
-        empty = np.zeros((0, 0))
-        return Block(
-            empty, empty, np.zeros((1, 0)), measurement_offset=self.X @ p["coefficients"][:, None]
-        )
+        empty, offset = np.zeros((0, 0)), self.X @ p["coefficients"][:, None]
+        return Block(empty, empty, np.zeros((1, 0)), measurement_offset=offset)
 
-    def entry_names(self) -> tuple[Any, ...] | None:
+    def regressor_names(self) -> tuple[Any, ...] | None:
         return self.labels.columns
 
-    def coefficients(self) -> int:
+    def count_regressors(self) -> int:
         return 0 if self.drifting else self.X.shape[-1]
 
-    def _taken_from(self, given: dict[str, Any]) -> Table:
-        """This term's columns of the given regressors. The others are left for later terms."""
+    def _take_columns(self, given: dict[str, Any]) -> tuple[Any, Labels]:
+        """Remove this term's columns from the given regressors. The rest stay for later terms."""
         table = given.pop("regressors")
         k, names = self.X.shape[1], self.labels.columns
-        if (
-            names
-            and is_pandas(table)
-            and table.ndim == 1
-            and names[0] in (entry_names(table) or ())
-        ):
-            table = table.to_frame().T  # One row, as .iloc gives it.
+        # A Series that is indexed by the regressors' names is one row, as `.iloc` gives it.
+        if names and is_pandas(table) and table.ndim == 1:
+            table = table.to_frame().T if names[0] in (entry_names(table) or ()) else table
         X, labels = table[:2] if isinstance(table, Table) else _as_regressors(table)
         own, columns = list(range(min(k, X.shape[1]))), labels.columns
         # pandas calls a column that was given no name 0.
@@ -109,14 +102,14 @@ class _Regression(Component):
         if len(own) < k:
             raise ValueError(f"regressors must have {k} columns; got {X.shape[1]}.")
         if rest := [j for j in range(X.shape[1]) if j not in own]:
-            others = columns and tuple(columns[j] for j in rest)
-            given["regressors"] = Table(X[:, np.array(rest)], Unseen(labels.index, others), by_name)
-        return Table(X[:, np.array(own)], Unseen(labels.index, names))
+            left = OpaqueLabels(labels.index, columns and tuple(columns[j] for j in rest))
+            given["regressors"] = Table(X[:, np.array(rest)], left, optional=by_name)
+        return X[:, np.array(own)], OpaqueLabels(labels.index, names)
 
-    def taking(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> Self:
+    def for_new_data(self, given: dict[str, Any], fitted: Timeline, new: Timeline) -> Self:
         if "regressors" in given:
-            X, labels = self._taken_from(given)
-            return dataclasses.replace(self, X=X, labels=labels)
+            X, labels = self._take_columns(given)
+            return replace(self, X=X, labels=labels)
         if not is_labelled(self.labels.index):
             raise ValueError("This model needs regressors=, with a row for each row of z.")
         return self
@@ -127,9 +120,9 @@ class _Regression(Component):
             return past
         steps = future.timeline.rows
         if "regressors" in future.given:
-            X, labels = self._taken_from(future.given)
+            X, labels = self._take_columns(future.given)
         elif len(self.X) > timeline.rows and timeline.indexes[0] is not None:
-            X, labels = self.X, self.labels  # The table that was fitted goes on past the series.
+            X, labels = self.X, self.labels  # The fitted table has rows beyond the series.
         else:
             raise ValueError(f"This model needs regressors=, with {steps} rows.")
         if timeline.indexes[0] is None and self.labels.index is not None:
@@ -140,7 +133,10 @@ class _Regression(Component):
         return [namespace(a, b).concatenate([a, b]) for a, b in zip(past, ahead, strict=True)]
 
     def _ahead(self, timeline: Timeline, future: Timeline, X: Any, index: Any) -> list[Any]:
-        """Each series' future rows. One that ends early goes on with rows that were fitted."""
+        """Each series' future rows, out of the new regressors X with this index.
+
+        A series that ends before the others first goes through the remaining rows of `self.X`.
+        """
         both, steps = namespace(self.X, X).concatenate([self.X, X]), future.rows
         by_position = len(X) == steps and not is_labelled(index) or index is None
         if by_position or not timeline.continued_by(future, index):
@@ -162,17 +158,25 @@ class _Regression(Component):
         return rows
 
     def with_rows(self, rows: Any) -> Self:
-        return dataclasses.replace(self, X=rows)
+        return replace(self, X=rows)
 
 
 def regression(regressors: Any, drifting: bool = False) -> Component:
-    """A linear function of known series, (T,) or (T, k).
+    """A linear function of known series.
 
-    Fixed coefficients are the parameter `regression.coefficients`. With `drifting` they are
-    random walks that start diffuse, and the parameter is `regression.variance`.
+    Args:
+        regressors: (T,) or (T, k), with no NaN. A pandas table is matched to each series by its
+            index, so it may cover more rows than they do, the steps of a forecast among them.
+        drifting: whether the coefficients are random walks that start diffuse, and not constants.
 
-    A pandas table is matched to each series by its index, so it may cover more rows than they do,
-    the steps of a forecast among them.
+    Returns:
+        A component with the parameter `regression.coefficients` (k,), or if drifting,
+        `regression.variance` (k,).
+
+    >>> import jaxkf as kf
+    >>> values = {"regression.coefficients": [2.0], "noise.variance": 9.0}
+    >>> print(kf.models.regression([1.0, 0.0, 3.0]).model(values).measurement_offset.ravel())
+    [2. 0. 6.]
     """
     X, labels = _as_regressors(regressors)
-    return _Regression(X, bool(drifting), labels)
+    return Regression(X, bool(drifting), labels)

@@ -18,13 +18,25 @@ def centred(z: Float[Array, "B T m"]) -> Float[Array, "B T m"]:
 
 
 def variance(z: Float[Array, "B T m"], otherwise: Array | float = 1.0) -> Float[Array, " m"]:
-    """The variance of each column, where it is positive."""
-    found = mean((z - mean(z)) ** 2)
-    return jnp.where(found > 0, found, otherwise)
+    """The variance of each column, or `otherwise` where that is not positive."""
+    spread = mean((z - mean(z)) ** 2)
+    return jnp.where(spread > 0, spread, otherwise)
 
 
 def step_variance(z: Float[Array, "B T m"]) -> Float[Array, " m"]:
-    """The variance of each column's steps: a scale for starting variances that ignores trends."""
+    """The variance of each column's steps: a scale for starting variances that ignores trends.
+
+    Args:
+        z: series (B, T, m) with NaN in their gaps, as `Component.parameters` is given them.
+
+    Returns:
+        One variance for each column, (m,). If the steps do not vary, it is the variance of the
+        series, and failing that 1.
+
+    >>> import numpy as np, jaxkf as kf
+    >>> print(kf.models.step_variance(np.array([0.0, 1, 4, 5, 8]).reshape(1, 5, 1)))
+    [1.]
+    """
     return variance(jnp.diff(z, axis=1), variance(z))
 
 
@@ -36,7 +48,10 @@ def autocovariances(e: Float[Array, "B T m"], lags: int) -> Float[Array, "{lags}
 
 
 def spectral_peaks(e: Float[Array, "B T 1"]) -> Float[Array, " 3"]:
-    """Angles a step: of the periodogram's top, and of the two peaks that stand out the most."""
+    """Three frequencies of the periodogram, in radians a step.
+
+    They are its highest point, and the two peaks that stand out most above their surroundings.
+    """
     bands, per_band = 128, -(-e.shape[1] // 128)
     power = (jnp.abs(jnp.fft.rfft(e[..., 0], 2 * bands * per_band)) ** 2).sum(0)
     power = power[:-1].reshape(bands, per_band).mean(1)[1:]

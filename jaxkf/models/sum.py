@@ -1,6 +1,5 @@
-"""How a sum of components becomes one model."""
+"""A sum of components as a `Spec`: their states are stacked, and their measurements add."""
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -15,135 +14,140 @@ from jaxkf.core.limits import check_count
 from jaxkf.core.precision import cast, compiled, working_precision
 from jaxkf.core.snapshot import Snapshot
 from jaxkf.core.status import Cause, Status, failure
-from jaxkf.data.labels import refuse_other_order
+from jaxkf.data.arrays import as_array
+from jaxkf.data.labels import entry_names, refuse_other_order
 from jaxkf.data.timeline import Timeline, share_or_stack
-from jaxkf.estimation.coordinates import as_parameters
-from jaxkf.estimation.data import Data
+from jaxkf.estimation.coordinates import as_parameters, is_parameter
+from jaxkf.estimation.data import FitData
 from jaxkf.estimation.parameters import Parameter, Positive, with_fixed_as_leaves
 from jaxkf.estimation.spec import Future, Part, Spec, refuse_unused
 from jaxkf.kalman.model import Diagonal, Prior, StateSpaceModel
-from jaxkf.models.component import Block, Component, Summable
+from jaxkf.models.component import Block, Summable, Term
 from jaxkf.models.statistics import step_variance
 
 
-def is_ready_made(component: Component) -> bool:
+def is_ready_made(component: Any) -> bool:
     """Whether a component holds none of the user's code."""
-    return type(component).__module__.startswith("jaxkf.") and type(component) is not _Captured
+    return type(component).__module__.startswith("jaxkf.") and type(component) is not _Frozen
 
 
-class _Captured(Component):
-    """A component of the user's own, as its two methods were when it was fitted."""
+class _Frozen(Term):
+    """A user's component, with snapshots of its two methods as they were when it was fitted."""
 
-    traits: tuple[str, bool | None] = eqx.field(static=True)
-    starting: Snapshot | None
-    states: Snapshot
-
-    name = property(lambda self: self.traits[0])  # pyright: ignore[reportAssignmentType]
-    noise = property(lambda self: self.traits[1])  # pyright: ignore[reportAssignmentType]
+    name: str = eqx.field(static=True)  # pyright: ignore[reportIncompatibleVariableOverride]
+    noise: bool | None = eqx.field(static=True)  # pyright: ignore[reportIncompatibleVariableOverride]
+    frozen_parameters: Any
+    frozen_block: Snapshot
 
     def parameters(self, z: Array) -> dict[str, Any]:
-        assert self.starting is not None
-        return self.starting(z)
+        return self.frozen_parameters(z)
 
     def block(self, p: dict[str, Array]) -> Block:
-        return self.states(p)
+        return self.frozen_block(p)
 
 
 class SeriesRows(eqx.Module):
-    """For each component, the rows that differ between the series, or None."""
+    """The inputs of a sum whose regressors or times differ between the series."""
 
-    each: tuple[Any, ...]
+    by_component: tuple[Any, ...]
+    """For each component, its rows for each series, or None if the series share them."""
+
+
+def _prefixed(values: dict[str, Any], name: str) -> dict[str, Any]:
+    return {f"{name}.{key}": value for key, value in values.items()}
 
 
 def _own(values: dict[str, Any], name: str) -> dict[str, Any]:
-    """The entries of one component, without its name."""
+    """The inverse of `_prefixed`: one component's entries, without its name."""
     return {k.removeprefix(f"{name}."): a for k, a in values.items() if k.startswith(f"{name}.")}
 
 
-class Sum(Summable):
+class Sum(Summable, Spec):
     """Components whose states are stacked and whose measurements add."""
 
-    components: tuple[Component, ...]
-    replaced: dict[str, Parameter]
+    components: tuple[Any, ...]
+    """`Term`s, and until `freeze` also the user's own `Component`s."""
+    overrides: dict[str, Parameter]
+    """The parameters that the user has chosen in place of the components' own, by full name."""
 
     def _sum(self) -> "Sum":
         return self
 
-    def _named(self) -> dict[str, Component]:
+    def _named(self) -> dict[str, Term]:
+        """The components by name. The second "fourier" is called "fourier_2", and so on."""
         names = [component.name for component in self.components]
         counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
         unique = (f"{name}_{k}" if k > 1 else name for name, k in zip(names, counts, strict=True))
         return dict(zip(unique, self.components, strict=True))
 
-    def joined(self, other: "Sum") -> "Sum":
-        """The sum of both. A parameter of the second follows its component to its new name."""
-        whole, replaced = Sum(self.components + other.components, {}), dict(self.replaced)
-        names = list(whole._named())[len(self.components) :]
-        renamed = dict(zip(other._named(), names, strict=True))
-        for key, parameter in other.replaced.items():
-            name, dot, rest = key.partition(".")
-            key = renamed.get(name, name) + dot + rest
-            if key in replaced and not eqx.tree_equal(replaced[key], parameter):
-                raise ValueError(f"Both terms of the sum set {key!r}. Set it on one of them.")
-            replaced[key] = parameter
-        return Sum(whole.components, replaced)
-
     def _noisy(self) -> bool:
         votes = {component.noise for component in self.components}
         return True in votes or False not in votes
 
-    def start(self, z: Array) -> Any:
-        found: dict[str, Any] = (
-            {"noise.variance": Positive(step_variance(z).squeeze() / 3)} if self._noisy() else {}
-        )
+    def join(self, other: "Sum") -> "Sum":
+        """The sum of both. An override in the second follows its component to its new name."""
+        components, overrides = self.components + other.components, dict(self.overrides)
+        names = list(Sum(components, {})._named())[len(self.components) :]
+        renamed = dict(zip(other._named(), names, strict=True))
+        for key, parameter in other.overrides.items():
+            name, dot, rest = key.partition(".")
+            key = renamed.get(name, name) + dot + rest
+            if key in overrides and not eqx.tree_equal(overrides[key], parameter):
+                raise ValueError(f"Both terms of the sum set {key!r}. Set it on one of them.")
+            overrides[key] = parameter
+        return Sum(components, overrides)
+
+    def override(self, params: Any) -> "Sum":
+        """The work of `with_params`."""
+        if not isinstance(params, dict) or not all(map(is_parameter, params.values())):
+            raise ValueError(
+                "For kf.models, params must be a dict of names and parameters, such as "
+                '{"noise.variance": kf.Fixed(0.0)} or {"level.variance": kf.Positive(2.0)}.'
+            )
+        self._check_order({name: getattr(a, "names", None) for name, a in params.items()})
+        return Sum(self.components, self.overrides | params)
+
+    def model_at(self, params: dict[str, Any]) -> StateSpaceModel:
+        """The work of `model`."""
+        self._check_order({name: entry_names(a) for name, a in params.items()})
+        values = {name: as_array(a, name) for name, a in params.items()}
+        with working_precision(self, values) as dtype:
+            shapes = {k: jax.ShapeDtypeStruct(a.shape, dtype) for k, a in values.items()}
+            frozen = self._freeze_blocks({}, shapes, dtype)
+        return _model(frozen, values)
+
+    def _check_order(self, names: dict[str, Any]) -> None:
+        """Raise if a parameter's entries are named like the regressors, but in another order."""
         for name, component in self._named().items():
-            found |= {f"{name}.{key}": value for key, value in component.parameters(z).items()}
-        for name, parameter in self.replaced.items():
-            if name not in found:
-                raise ValueError(f"params names {name!r}; the model has {', '.join(found)}.")
-            found[name] = parameter
-        return with_fixed_as_leaves(as_parameters(found))
+            for key, given in _own(names, name).items() if is_ready_made(component) else ():
+                refuse_other_order(component.regressor_names(), given, f"{name}.{key}")
 
-    def other_starts(self, z: Array) -> list[Any]:
-        changes = [
-            {f"{name}.{key}": parameter for key, parameter in other.items()}
-            for name, component in self._named().items()
-            for other in component.other_parameters(z)
-        ]
-        # Whoever sets a start for these parameters gets that start.
-        changes = [change for change in changes if not change.keys() & self.replaced.keys()]
-        first = self.start(z) if changes else {}
-        return [first | as_parameters(change) for change in changes]
-
-    def may_be_collinear(self) -> bool:
-        return sum(component.coefficients() for component in self.components) > 1
-
-    def lagged_terms(self, lags: int) -> int:
-        count = 0
+    def initial_params(self, z: Array) -> Any:
+        params: dict[str, Any] = {}
+        if self._noisy():
+            params["noise.variance"] = Positive(step_variance(z).squeeze() / 3)
         for name, component in self._named().items():
-            for key, own in component.lags().items():
-                given = self.replaced.get(f"{name}.{key}")
-                free = True if given is None else given.movable().reshape(len(own), -1).any(-1)
-                count += int((free & (own <= lags)).sum())
-        return count
+            params |= _prefixed(component.parameters(z), name)
+        if unknown := [name for name in self.overrides if name not in params]:
+            raise ValueError(f"params names {unknown[0]!r}; the model has {', '.join(params)}.")
+        return with_fixed_as_leaves(as_parameters(params | self.overrides))
 
     def _blocks(self, params: dict[str, Array]) -> tuple[dict[str, Block], str | None]:
-        """The block of each component, and what keeps two of them from being told apart.
+        """The block of each component, and a description of any clash between two of them.
 
-        Only the sum of two waves of one frequency can be known. So one of them starts at zero, if
-        its component allows: the family of distributions that the data can tell apart is the same.
+        The data determine only the sum of two waves of one frequency. So one of the two starts at
+        zero if its component allows that, which loses no generality. Otherwise they clash.
         """
         named = self._named()
         blocks = {name: component.block(_own(params, name)) for name, component in named.items()}
         if len(widths := {np.shape(block.H)[-2] for block in blocks.values()}) > 1:
             raise ValueError(f"The components of a sum must measure as many columns; got {widths}.")
+        flexible = {k: named[k].without_waves(blocks[k], set()) is not None for k in named}
         owners, clash = {}, None
-        for name in sorted(
-            named, key=lambda name: named[name].yielding(blocks[name], set()) is not None
-        ):
+        for name in sorted(named, key=flexible.__getitem__):
             waves = [round(frequency, 12) for frequency in named[name].frequencies()]
             taken = [wave for wave in waves if wave in owners]
-            if taken and (block := named[name].yielding(blocks[name], set(taken))) is not None:
+            if taken and (block := named[name].without_waves(blocks[name], set(taken))) is not None:
                 blocks[name] = block
             elif taken:
                 what = f"the harmonic of period {1 / taken[0]:.6g}" if taken[0] else "the level"
@@ -192,16 +196,50 @@ class Sum(Summable):
             P0=Prior(zero, diffuse=diffuse & ~known, stationary=~diffuse & ~known),
         )
 
-    def check(self, z: Array) -> Status:
+    def other_starts(self, z: Array) -> list[Any]:
+        terms = self._named().items()
+        changes = [_prefixed(other, name) for name, term in terms for other in term.other_starts(z)]
+        # A user who has chosen a start for any of these parameters gets only that start.
+        changes = [change for change in changes if not change.keys() & self.overrides.keys()]
+        first = self.initial_params(z) if changes else {}
+        return [first | as_parameters(change) for change in changes]
+
+    def check_data(self, z: Array) -> Status:
         return failure(Cause.CONSTANT, (jnp.nanmax(z, (0, 1)) == jnp.nanmin(z, (0, 1))).any())
 
-    def simplified(self, z: np.ndarray) -> tuple[Spec, Any]:
+    def simplify(self, z: np.ndarray) -> tuple[Spec, Any]:
         first, *others = self.components
-        component, reduced = (first, z) if others else first.reduced(z)
-        return self if reduced is z else Sum((component,), self.replaced), reduced
+        simpler, series = (first, z) if others else first.simplify(z)
+        return self if series is z else Sum((simpler,), self.overrides), series
+
+    def freeze(self, data: FitData) -> Spec:
+        users = [k for k, c in self._named().items() if not is_ready_made(c)]
+        if all(type(self._named()[name]) is _Frozen for name in users):
+            return self
+        with working_precision(self, data) as dtype:
+            shape = (1, *data.z.shape[1:]) if data.mode == "each" else data.z.shape
+            z = jax.ShapeDtypeStruct(shape, dtype)
+            starts = {k: Snapshot.of(self._named()[k].parameters, (z,), dtype) for k in users}
+
+            def starting_values(z: Array) -> dict[str, Any]:
+                params = {f"{n}.{k}": a for n, start in starts.items() for k, a in start(z).items()}
+                return paramax.unwrap(cast(as_parameters(params | self.overrides), dtype))
+
+            return self._freeze_blocks(starts, eqx.filter_eval_shape(starting_values, z), dtype)
+
+    def _freeze_blocks(self, starts: dict[str, Snapshot], shapes: Any, dtype: Any) -> "Sum":
+        """Freeze the user's components. `starts` holds any snapshots of their `parameters`."""
+
+        def frozen(name: str, component: Any) -> Term:
+            if is_ready_made(component):
+                return component
+            block = Snapshot.of(component.block, (_own(shapes, name),), dtype)
+            return _Frozen(component.name, component.noise, starts.get(name), block)
+
+        return Sum(tuple(frozen(*pair) for pair in self._named().items()), self.overrides)
 
     def parts(self, params: Any) -> dict[str, Part]:
-        found, end, dtype = {}, 0, jnp.result_type(*params.values())
+        parts, end, dtype = {}, 0, jnp.result_type(*params.values())
         blocks, clash = self._blocks(params)
         if clash:
             raise ValueError(
@@ -211,84 +249,44 @@ class Sum(Summable):
         for name, block in blocks.items():
             H, offset = jnp.asarray(block.H, dtype), block.measurement_offset
             states = slice(end, end := end + H.shape[-1])
-            found[name] = Part(states, H, jnp.asarray(0 if offset is None else offset, dtype))
-        return found
+            parts[name] = Part(states, H, jnp.asarray(0 if offset is None else offset, dtype))
+        return parts
 
-    def with_params(self, params: Any) -> Spec:
-        if not isinstance(params, dict) or not all(
-            isinstance(a, Parameter) for a in params.values()
-        ):
-            raise ValueError(
-                "For kf.models, params must be a dict of names and parameters, such as "
-                '{"noise.variance": kf.Fixed(0.0)} or {"level.variance": kf.Positive(2.0)}.'
-            )
-        self.check_orders({name: getattr(a, "names", None) for name, a in params.items()})
-        return dataclasses.replace(self, replaced=self.replaced | params)
+    def may_be_collinear(self) -> bool:
+        return sum(component.count_regressors() for component in self.components) > 1
 
-    def check_orders(self, names: dict[str, Any]) -> None:
-        """Refuse values whose entries have the names of regressors, in another order."""
+    def count_arma_terms(self, lags: int) -> int:
+        count = 0
         for name, component in self._named().items():
-            for key, given in _own(names, name).items():
-                refuse_other_order(component.entry_names(), given, f"{name}.{key}")
+            for key, own in _prefixed(component.arma_lags(), name).items():
+                given = self.overrides.get(key)
+                free = True if given is None else given._movable().reshape(len(own), -1).any(-1)
+                count += int((free & (own <= lags)).sum())
+        return count
 
-    def captured(self, data: Data) -> Spec:
-        if all(is_ready_made(c) or type(c) is _Captured for c in self.components):
-            return self
-        with working_precision(self, data) as dtype:
-            z = jax.ShapeDtypeStruct(
-                data.z[:1].shape if data.mode == "each" else data.z.shape, dtype
-            )
-            starts = {
-                name: Snapshot.of(component.parameters, (z,), dtype)
-                for name, component in self._named().items()
-                if not is_ready_made(component)
-            }
-
-            def starting_values(z: Array) -> dict[str, Any]:
-                found = {f"{n}.{k}": a for n, start in starts.items() for k, a in start(z).items()}
-                return paramax.unwrap(cast(as_parameters(found | self.replaced), dtype))
-
-            return self._captured(starts, eqx.filter_eval_shape(starting_values, z), dtype)
-
-    def model_at(self, values: dict[str, Any]) -> StateSpaceModel:
-        """What `model` gives, for values that are arrays."""
-        with working_precision(self, values) as dtype:
-            shapes = {k: jax.ShapeDtypeStruct(a.shape, dtype) for k, a in values.items()}
-            captured = self._captured({}, shapes, dtype)
-        return _model(captured, values)
-
-    def _captured(self, starts: dict[str, Snapshot], values: dict[str, Any], dtype: Any) -> "Sum":
-        def captured(name: str, component: Component) -> Component:
-            if is_ready_made(component):
-                return component
-            states = Snapshot.of(component.block, (_own(values, name),), dtype)
-            return _Captured((component.name, component.noise), starts.get(name), states)
-
-        return Sum(tuple(captured(*pair) for pair in self._named().items()), self.replaced)
-
-    def reading(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> Spec:
-        components = tuple(component.taking(given, fitted, other) for component in self.components)
+    def for_new_data(self, given: dict[str, Any], fitted: Timeline, new: Timeline) -> Spec:
+        components = tuple(term.for_new_data(given, fitted, new) for term in self.components)
         refuse_unused(given)
-        return Sum(components, self.replaced)
+        return Sum(components, self.overrides)
 
-    def aligned(self, timeline: Timeline, future: Future | None = None) -> tuple[Spec, Any]:
-        components, apart = [], []
+    def align(self, timeline: Timeline, future: Future | None = None) -> tuple[Spec, Any]:
+        components, inputs = [], []
         for component in self.components:
             rows = component.rows(timeline, future)
-            rows, stacked = (None, False) if rows is None else share_or_stack(rows)
-            components.append(component.with_rows(None if stacked else rows))
-            apart.append(rows if stacked else None)
+            shared, stacked = (None, None) if rows is None else share_or_stack(rows)
+            components.append(component.with_rows(shared))
+            inputs.append(stacked)
         refuse_unused({} if future is None else future.given)
-        inputs = SeriesRows(tuple(apart)) if any(rows is not None for rows in apart) else None
-        return Sum(tuple(components), self.replaced), inputs
+        differ = any(rows is not None for rows in inputs)
+        return Sum(tuple(components), self.overrides), SeriesRows(tuple(inputs)) if differ else None
 
-    def bound(self, inputs: Any) -> Spec:
+    def bind(self, inputs: Any) -> Spec:
         if not isinstance(inputs, SeriesRows):
             return self
-        pairs = zip(self.components, inputs.each, strict=True)
-        return Sum(tuple(c if a is None else c.with_rows(a) for c, a in pairs), self.replaced)
+        pairs = zip(self.components, inputs.by_component, strict=True)
+        return Sum(tuple(c if a is None else c.with_rows(a) for c, a in pairs), self.overrides)
 
 
 @compiled
-def _model(spec: "Sum", params: dict[str, Array]) -> StateSpaceModel:
+def _model(spec: Sum, params: dict[str, Array]) -> StateSpaceModel:
     return spec.build(params, None)

@@ -1,4 +1,4 @@
-"""The file: arrays as tensors, and the tree that holds them as JSON in the metadata."""
+"""Save and load safetensors files: arrays are tensors, and the rest is JSON in the metadata."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxkf.storage import fits
-from jaxkf.storage.trees import DEEPEST, Reader, Writer
+from jaxkf.storage.trees import MAX_DEPTH, from_json, to_json
 
 FORMAT = 2
 
@@ -24,19 +24,23 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     If this fails, a file that was at the path stays whole. A `FitResult` is saved with the data
     that it was fitted to, and with its standard errors, which are computed now if need be.
 
+    Args:
+        path: the file to write, in a folder that exists.
+        obj: what to save.
+
     >>> import tempfile, jaxkf as kf
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     kf.save(f"{folder}/gmm.safetensors", kf.GMM([1.0], [[2.0]], [[[3.0]]]))
     ...     kf.load(f"{folder}/gmm.safetensors").means
     array([[2.]])
     """
-    writer = Writer()
-    tree = json.dumps(writer.write(obj), separators=(",", ":"))
-    # What cannot be read back must not replace a file that can.
-    Reader(writer.arrays, FORMAT).read(json.loads(tree))
+    arrays: dict[str, np.ndarray] = {}
+    tree = json.dumps(to_json(obj, arrays), separators=(",", ":"))
+    # Read it back first, so that an unreadable file never replaces a good one.
+    from_json(json.loads(tree), arrays, FORMAT)
     metadata = {"jaxkf_format": str(FORMAT), "tree": tree}
-    metadata["sha256"] = _checksum(metadata, writer.arrays)
-    content = safetensors.numpy.save(writer.arrays, metadata)
+    metadata["sha256"] = _checksum(metadata, arrays)
+    content = safetensors.numpy.save(arrays, metadata)
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {target.parent}.")
@@ -60,6 +64,15 @@ def load(path: str | os.PathLike[str], *, spec: Any = None, params: Any = None) 
         path: the file.
         spec: for a fit of your own function or component, that function or sum of components.
         params: for a fit whose parameters were in classes of your own, a tree like theirs.
+
+    Returns:
+        The object that was saved.
+
+    >>> import tempfile, jaxkf as kf
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     kf.save(f"{folder}/noise.safetensors", {"R": kf.Diagonal([1.0, 2.0])})
+    ...     kf.load(f"{folder}/noise.safetensors")["R"].variances
+    array([1., 2.])
     """
     with open(path, "rb") as file:
         start = file.read(9)
@@ -73,18 +86,18 @@ def load(path: str | os.PathLike[str], *, spec: Any = None, params: Any = None) 
         if start[8:] in (b"{", b"") and not any(start[4:8]):
             raise ValueError(f"{path} is cut short or damaged: {error}") from None
         raise ValueError(f"{path} is not a jaxkf file.") from None
-    # Format 1 has no checksum.
-    if metadata.get("sha256") != _checksum(metadata, arrays) and (
-        version > 1 or "sha256" in metadata
-    ):
+    has_checksum = version > 1 or "sha256" in metadata
+    if has_checksum and metadata.get("sha256") != _checksum(metadata, arrays):
         raise ValueError(f"{path} is damaged: its content does not match its checksum.")
     try:
-        found = Reader(arrays, version).read(json.loads(metadata["tree"]))
+        loaded = from_json(json.loads(metadata["tree"]), arrays, version)
     except RecursionError:
-        raise ValueError(f"{path} is nested more than {DEEPEST} levels deep.") from None
+        raise ValueError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    return found if spec is None and params is None else fits.completed(found, spec, params)
+    return (
+        loaded if spec is None and params is None else fits.restore_user_code(loaded, spec, params)
+    )
 
 
 def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:

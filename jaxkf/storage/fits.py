@@ -1,4 +1,4 @@
-"""A fit without its search, and without the parts that are the user's own code."""
+"""A `FitResult` in a file, which holds neither the search nor any code of the user's."""
 
 import dataclasses
 from typing import Any
@@ -9,19 +9,18 @@ import numpy as np
 import paramax
 
 from jaxkf.estimation import paths
+from jaxkf.estimation.adapters import FreeArrays, MissingCode, as_spec
 from jaxkf.estimation.coordinates import as_parameters, hide_static
-from jaxkf.estimation.data import Data, Inputs
-from jaxkf.estimation.result import Assessed, FitResult
-from jaxkf.estimation.spec import Absent, FreeArrays, Spec, as_spec
+from jaxkf.estimation.data import FitData, Inputs
+from jaxkf.estimation.result import FitResult
 from jaxkf.estimation.task import Task
 from jaxkf.estimation.uncertainty import Uncertainty
+from jaxkf.models.component import Summable
 from jaxkf.models.sum import Sum, is_ready_made
-
-_PUBLIC = ("model", "log_likelihood", "n_observations", "converged", "iterations", "status")
 
 
 class ByPath(eqx.Module):
-    """The arrays of a tree whose classes are the user's own, by their paths in it."""
+    """The arrays of a tree whose classes are the user's own, by their paths in that tree."""
 
     arrays: dict[str, Any]
 
@@ -32,66 +31,77 @@ def _is_plain(tree: Any) -> bool:
     return tree is None or isinstance(tree, ByPath | bool | str) or eqx.is_array(tree)
 
 
-def _portable(tree: Any) -> Any:
+def _without_user_classes(tree: Any) -> Any:
     if _is_plain(tree):
         return tree
-    found = jax.tree.leaves_with_path(eqx.filter(tree, eqx.is_array))
-    return ByPath({jax.tree_util.keystr(path): array for path, array in found})
+    leaves = jax.tree.leaves_with_path(eqx.filter(tree, eqx.is_array))
+    return ByPath({jax.tree_util.keystr(path): array for path, array in leaves})
 
 
-def _ours(spec: Spec) -> bool:
-    if isinstance(spec, Sum):
-        return all(map(is_ready_made, spec.components))
-    return isinstance(spec, FreeArrays)
-
-
-def taken_apart(result: FitResult) -> dict[str, Any]:
-    """The arguments of `put_together`."""
-    task, trees = result._task, {"params": result.params} | result._origin.uncertainty()._asdict()
+def write_fit(result: FitResult) -> dict[str, Any]:
+    """The entries of a fit in a file. The keys are part of the format."""
+    spec, data = result._spec, result._task.data
+    ready_made = isinstance(spec, Sum) and all(map(is_ready_made, spec.components))
     return {
-        **{name: getattr(result, name) for name in _PUBLIC},
-        **{name: _portable(tree) for name, tree in trees.items()},
-        **{name: getattr(task.data, name) for name in ("z", "lengths", "mode", "resolution")},
-        "inputs": task.data.inputs.tree,
+        "model": result.model,
+        "log_likelihood": result.log_likelihood,
+        "n_observations": result.n_observations,
+        "converged": result.converged,
+        "iterations": result.iterations,
+        "status": result.status,
+        "params": _without_user_classes(result.params),
+        "std_errors": _without_user_classes(result.std_errors),
+        "on_boundary": _without_user_classes(result.on_boundary),
+        "identified": _without_user_classes(result.identified),
+        "z": data.z,
+        "lengths": data.lengths,
+        "mode": data.mode,
+        "resolution": data.resolution,
+        "inputs": data.inputs.tree,
         "input_columns": result._input_columns,
-        "spec": result._spec if _ours(result._spec) else Absent(),
-        "method": task.method,
+        "spec": spec if ready_made or isinstance(spec, FreeArrays) else MissingCode(),
+        "method": result._task.method,
         "n_parameters": result.n_parameters,
         "labels": result._labels,
     }
 
 
-def put_together(**saved: Any) -> FitResult:
-    """The result, with what its search would have said."""
-    data = Data(
-        saved["z"], saved["lengths"], Inputs(saved["inputs"]), saved["mode"], saved["resolution"]
-    )
-    uncertainty = Uncertainty(*(saved[name] for name in Uncertainty._fields))
+def read_fit(saved: dict[str, Any]) -> FitResult:
+    """The inverse of `write_fit`."""
+    inputs = Inputs(saved["inputs"])
+    data = FitData(saved["z"], saved["lengths"], inputs, saved["mode"], saved["resolution"])
     return FitResult(
-        **{name: saved[name] for name in _PUBLIC},
+        model=saved["model"],
+        log_likelihood=saved["log_likelihood"],
+        n_observations=saved["n_observations"],
+        converged=saved["converged"],
+        iterations=saved["iterations"],
+        status=saved["status"],
         _values=hide_static(saved["params"]),
         _spec=saved["spec"],
-        _task=Task.of(saved["spec"], data, data.timeline(saved["labels"]), saved["method"]),
-        _origin=Assessed(uncertainty, saved["n_parameters"]),
+        _task=Task.of(saved["spec"], data, saved["labels"], saved["method"]),
+        _uncertainty=Uncertainty(saved["std_errors"], saved["on_boundary"], saved["identified"]),
+        _n_parameters=saved["n_parameters"],
         _labels=saved["labels"],
         _input_columns=saved["input_columns"],
     )
 
 
-def _shaped_like(template: Any, saved: ByPath, keep_others: bool) -> Any:
-    left = dict(saved.arrays)
+def _fill(template: Any, saved: ByPath, keep_others: bool = False) -> Any:
+    """Put the saved arrays in their places in a tree. Its other leaves are kept, or become None."""
+    unused = dict(saved.arrays)
 
     def restore(path: Any, leaf: Any) -> Any:
-        return left.pop(jax.tree_util.keystr(path), leaf if keep_others else None)
+        return unused.pop(jax.tree_util.keystr(path), leaf if keep_others else None)
 
     tree = jax.tree.map_with_path(restore, template)
-    if left:
-        raise ValueError(f"params has no place for the saved {', '.join(left)}.")
+    if unused:
+        raise ValueError(f"params has no place for the saved {', '.join(unused)}.")
     return tree
 
 
-def completed(result: Any, spec: Any, params: Any) -> FitResult:
-    """A loaded result, given back the user's function and the classes of its parameters."""
+def restore_user_code(result: Any, spec: Any, params: Any) -> FitResult:
+    """Give a loaded fit back the user's function or components, and the classes of its params."""
     if not isinstance(result, FitResult):
         raise ValueError("spec= and params= are for a file that holds one FitResult.")
     if isinstance(result.params, ByPath):
@@ -100,22 +110,20 @@ def completed(result: Any, spec: Any, params: Any) -> FitResult:
                 "The parameters were in classes of your own. Pass a tree like them as params=."
             )
         template = paramax.unwrap(as_parameters(params))
-        trees = (_shaped_like(template, tree, False) for tree in result._origin.uncertainty())
-        result = dataclasses.replace(
-            result,
-            _values=hide_static(_shaped_like(template, result.params, True)),
-            _origin=Assessed(Uncertainty(*trees), result.n_parameters),
-        )
-    if spec is None or not isinstance(result._task.spec, Absent):
+        uncertainty = Uncertainty(*(_fill(template, tree) for tree in result._uncertainty.get()))
+        values = hide_static(_fill(template, result.params, keep_others=True))
+        result = dataclasses.replace(result, _values=values, _uncertainty=uncertainty)
+    if spec is None or not isinstance(result._task.spec, MissingCode):
         return result
-    data = result._task.data
-    if isinstance(spec, Spec):
-        data = dataclasses.replace(data, inputs=Inputs(None))
-    values = jax.tree.map(lambda a: a[0], result._values) if data.mode == "each" else result._values
-    family = as_spec(spec, None, None if isinstance(spec, Spec) else paramax.unwrap(values))
-    family = family.captured(data)
-    task = Task.of(family, data, data.timeline(result._labels), result._task.method)
-    value = paths.likelihoods(task, result._values)[1]
-    if not np.allclose(value, result.log_likelihood, 1e-4, 1e-4, equal_nan=True):
+    data, values = result._task.data, result._values
+    if isinstance(spec, Summable):
+        spec, data = as_spec(spec), dataclasses.replace(data, inputs=Inputs(None))
+    else:
+        first = jax.tree.map(lambda a: a[0], values) if data.mode == "each" else values
+        spec = as_spec(spec, params=paramax.unwrap(first))
+    spec = spec.freeze(data)
+    task = Task.of(spec, data, result._labels, result._task.method)
+    log_likelihood = paths.score(task, values)[1]
+    if not np.allclose(log_likelihood, result.log_likelihood, 1e-4, 1e-4, equal_nan=True):
         raise ValueError("spec is not the model that was fitted: it gives another log-likelihood.")
-    return dataclasses.replace(result, _spec=family, _task=task)
+    return dataclasses.replace(result, _spec=spec, _task=task)

@@ -58,7 +58,7 @@ def test_a_slow_series_does_not_hold_the_batch(monkeypatch):
     calls, advance = [], driver.advance
 
     def counted(task, state, settings):
-        calls.append(len(task.data.z) * settings.turns)
+        calls.append(len(task.data.z) * settings.max_evaluations)
         return advance(task, state, settings)
 
     monkeypatch.setattr(driver, "advance", counted)

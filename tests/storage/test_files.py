@@ -1,10 +1,13 @@
 """Saving and loading, the files of every format so far, and files that are not ours."""
 
+import dataclasses
 import datetime
+import enum
 import json
 from pathlib import Path
 
 import dateutil.tz
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +23,7 @@ from storage.examples import EXAMPLES, NILE, START, build
 import jaxkf as kf
 from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import following
+from jaxkf.storage import schema
 
 FORMAT_1, FORMAT_2 = map(Path(__file__).with_name, ("format_1", "format_2"))
 
@@ -48,6 +52,61 @@ def test_arrays_come_back_bit_for_bit_and_every_format_opens(path, name, folder)
     identical(again(path, made), made)
     assert jax.tree.structure(old) == jax.tree.structure(made)
     close(old, made, 1e-6)
+
+
+def metadata(path):
+    with safetensors.safe_open(path, "numpy") as opened:
+        return opened.metadata()
+
+
+def test_todays_code_writes_the_files_of_format_2(path):
+    for old in FORMAT_2.iterdir():
+        kf.save(path, kf.load(old))
+        assert metadata(path) == metadata(old), old.name
+
+
+def test_renaming_a_class_and_its_fields_changes_no_file(path, monkeypatch):
+    class Renamed(eqx.Module):
+        sigmas: object
+        centres: object
+        weights: object
+
+    kind = schema.by_fields(Renamed, "weights", means="centres", covs="sigmas")
+    monkeypatch.setitem(schema.KINDS, "GMM", kind)
+    for folder in FORMAT_1, FORMAT_2:
+        loaded = kf.load(folder / "models.safetensors")
+        assert type(loaded["gmm"]) is Renamed
+        close(loaded["gmm"].centres, EXAMPLES["models"]()["gmm"].means)
+    kf.save(path, loaded)
+    assert metadata(path) == metadata(FORMAT_2 / "models.safetensors")
+
+
+def test_renumbering_the_causes_changes_no_file(path, monkeypatch):
+    z = np.array([[1.0, 2.0], [1.0, np.inf], [3.0, 4.0]])
+    status = jax.vmap(lambda z: kf.kalman_filter(CV, z).status)(z)
+    state = kf.update(CV, kf.initial_state(CV), np.inf, throw=False)
+    identical(again(path, [status, state]), [status, state])
+    renumbered = enum.IntEnum("Cause", [cause.name for cause in kf.Cause][::-1])
+    monkeypatch.setattr(schema, "Cause", renumbered)
+    status, state = kf.load(path)
+    assert [renumbered(cause).name for cause in status.cause] == ["OK", "INFINITE", "OK"]
+    assert renumbered(state.status.cause).name == "INFINITE"
+    assert renumbered(kf.load(FORMAT_1 / "em.safetensors").status.cause).name == "OK"
+
+
+@pytest.mark.parametrize("name", sorted(schema.KINDS.keys() - {"Status", "Constant", "FitResult"}))
+def test_the_schema_lists_every_field(name):
+    cls, write, _ = schema.KINDS[name]
+    fields = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
+    read = set()
+
+    class Recorder:
+        def __getattr__(self, field):
+            read.add(field)
+            return np.zeros(2)
+
+    write(Recorder())
+    assert read >= set(fields)
 
 
 def answers(result):
