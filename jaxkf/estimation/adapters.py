@@ -7,14 +7,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import paramax
 from jaxtyping import Array
 
 from jaxkf.core.ownership import owned
-from jaxkf.core.precision import working_precision
+from jaxkf.core.precision import cast, working_precision
 from jaxkf.core.snapshot import Snapshot
 from jaxkf.data.arrays import as_array
 from jaxkf.data.timeline import Timeline
-from jaxkf.estimation.coordinates import as_parameters, shapes_of_values
+from jaxkf.estimation.coordinates import as_parameters
 from jaxkf.estimation.data import FitData
 from jaxkf.estimation.parameters import Covariance, Free, Loading, Positive, with_fixed_as_leaves
 from jaxkf.estimation.spec import ConvertsToSpec, Future, Spec
@@ -69,7 +70,7 @@ class BuildFunction(Spec):
     def freeze(self, data: FitData) -> Spec:
         row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), data.inputs.tree)
         with working_precision(self.params, data) as dtype:
-            values = shapes_of_values(self.params, dtype)
+            values = eqx.filter_eval_shape(lambda p: paramax.unwrap(cast(p, dtype)), self.params)
             if self.snapshot is not None and self.snapshot.takes(values, row):
                 return self
             if self.snapshot is not None and not self.snapshot.still_describes(self._call):

@@ -10,7 +10,6 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float, Int
 
-from jaxkf.core.precision import cast
 from jaxkf.estimation.parameters import Free, Parameter
 
 
@@ -109,16 +108,9 @@ def values_at(tree: Any, x: Float[Array, " p"]) -> Any:
     return paramax.unwrap(unflatten(tree, lambda parameter, part: parameter._decode(part), x))
 
 
-def shapes_of_values(tree: Any, dtype: Any) -> Any:
-    """The tree of values that `values_at` gives, with shapes in place of the arrays."""
-    return eqx.filter_eval_shape(lambda tree: paramax.unwrap(cast(tree, dtype)), tree)
-
-
 def only_parameters(tree: Any) -> Any:
     """The tree with None in place of everything that is not a parameter."""
-    return jax.tree.map(
-        lambda leaf: leaf if is_parameter(leaf) else None, tree, is_leaf=_is_wrapped
-    )
+    return eqx.filter(tree, is_parameter, is_leaf=_is_wrapped)
 
 
 def margins(tree: Any, x: Float[Array, " p"]) -> Float[Array, " p"]:

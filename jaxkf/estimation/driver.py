@@ -46,14 +46,15 @@ class Driver(eqx.Module):
 
         `state` holds one search for each estimate. A gradient is NaN where the model is invalid.
         """
-        xp, (k, p) = namespace(unit), offsets.shape
+        xp, (k, p), each = namespace(unit), offsets.shape, self.task.data.mode == "each"
 
         def gradient(offset: Any, state: Search = state) -> Any:
-            return self.run(state.evaluating(state.best.x + offset * unit)).best.g
+            state = state.evaluating(state.best.x + offset * unit)
+            return (self.run(state) if each else advance(self.task, state, self.settings)).best.g
 
         if transformed():
             return jnp.moveaxis(jax.lax.map(gradient, offsets), 0, -2)
-        if self.task.data.mode == "each" or self.width == 1:
+        if each or self.width == 1:
             return xp.stack([gradient(offset) for offset in offsets], -2)
         # The program was compiled for `width` starting points, so it takes as many offsets.
         stack = jax.tree.map(lambda a: xp.broadcast_to(a, (self.width, *a.shape)), state)
@@ -67,14 +68,13 @@ class Driver(eqx.Module):
         """Run the searches of one estimate, with a pause every quarter of a second or so."""
         evaluations = max(_FIRST_PAUSE // self.task.data.z.size, 1)
         with progress() as show:
-            while True:
+            while not np.all(state.done):
                 began = time.monotonic()
                 state = advance(self.task, state, self._pausing_after(evaluations))
-                if np.all(state.done):
-                    return state
+                value = -np.asarray(state.best.f).min()  # This waits for the device.
                 evaluations *= 2 if time.monotonic() - began < 0.25 else 1
-                value = -np.asarray(state.best.f).min()
                 show(f"iteration {np.asarray(state.iterations).max()}, log-likelihood {value:.4f}")
+        return state
 
     def _run_each(self, state: Search) -> Search:
         """Run the searches of `fit_each` in batches, which are refilled with unfinished ones.

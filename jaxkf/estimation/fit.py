@@ -74,22 +74,15 @@ def fit(
     """
     if optimizer is None and batch_size is not None or optimizer is not None and n_starts != 1:
         raise ValueError("batch_size needs an optimizer, and n_starts is for the default search.")
-    tol = 0.1 if tol is None and optimizer is not None else tol
+    spec = as_spec(spec, free, params)
+    settings = _settings(0.1 if tol is None and optimizer is not None else tol, max_iter)
     starts = check_count(n_starts, "n_starts", most=limits.STARTS)
+    key = None if key is None else as_key(key)
     batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
-    options = starts, None if key is None else as_key(key), optimizer, batch_size
-    spec, settings = as_spec(spec, free, params), _settings(tol, max_iter)
-    result = _estimate(spec, z, inputs, method, settings, *options, each=False)
+    result = _estimate(spec, z, inputs, method, settings, starts, key, optimizer, batch_size)
     raise_failure(result.status, throw)
     if throw and not transformed():
-        if not result.converged:
-            warnings.warn(
-                f"fit stopped after {result.iterations} iterations without converging. Raise "
-                "max_iter, try other starting values, or look for a likelihood that has no "
-                "maximum.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        _warn_if_not_converged(result)
         _warn_if_unidentified(result)
     return result
 
@@ -155,8 +148,7 @@ def _estimate(
     key: Any = None,
     optimizer: Any = None,
     batch_size: int | None = None,
-    *,
-    each: bool,
+    each: bool = False,
 ) -> FitResult:
     """Read the data, search for the maximum, and gather the result."""
     data, labels = read(z, each=each)
@@ -186,6 +178,15 @@ def _simplified(task: Task) -> Task:
     arrays = z, largest(original)
     z, magnitude = jax.device_put(arrays) if isinstance(task.data.z, jax.Array) else arrays
     return Task(spec, replace(task.data, z=z, magnitude=magnitude), task.method)
+
+
+def _warn_if_not_converged(result: FitResult) -> None:
+    if not result.converged:
+        message = (
+            f"fit stopped after {result.iterations} iterations without converging. Raise "
+            "max_iter, try other starting values, or look for a likelihood that has no maximum."
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
 
 def _warn_of_failed_series(result: FitResult) -> None:

@@ -74,21 +74,17 @@ class FittedForecast(Labelled):
     """The distribution of the state at each of those steps."""
 
 
-def _per_series(task: Task, values: Any, function: Callable[..., T]) -> T:
-    """Call `function(series, values)` for each series, with the values of its own estimate."""
-
-    def one(task: Task, values: Any) -> T:
-        values = paramax.unwrap(values)
-        return task.for_each_series(lambda series: function(series, values), values)
-
-    return task.for_each_estimate(one, values)
+def _per_series(task: Task, values: Any, function: Callable[[Series], T]) -> T:
+    """Call a function on each series, with the model of its own estimate."""
+    values = paramax.unwrap(values)
+    return task.for_each_estimate(lambda task, own: task.for_each_series(function, own), values)
 
 
 @compiled
 def residuals(task: Task, values: Any) -> Array:
     """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
 
-    def standardized(series: Series, _: Any) -> Array:
+    def standardized(series: Series) -> Array:
         innovation = kalman_filter(series.model, series.z, method=task.method).innovation
         return jnp.where(jnp.isfinite(innovation.std), innovation.mean / innovation.std, jnp.nan)
 
@@ -99,7 +95,7 @@ def residuals(task: Task, values: Any) -> Array:
 def final_states(task: Task, values: Any) -> States:
     """The filtered state at each series' own end."""
 
-    def last(series: Series, _: Any) -> States:
+    def last(series: Series) -> States:
         filtered = kalman_filter(series.model, series.z, method=task.method)
         end = -1 if series.length is None else series.length.astype(int) - 1
         return States(filtered.mean[end], filtered.cov[end])
@@ -111,15 +107,15 @@ def final_states(task: Task, values: Any) -> States:
 def forecasts(task: Task, values: Any, *, steps: int) -> Forecast:
     """Forecast the steps after each series' own end."""
     options = {"steps": steps, "method": task.method, "resolution": task.data.resolution}
-    return _per_series(task, values, lambda s, _: forecast_from(s.model, s.z, s.length, **options))
+    return _per_series(task, values, lambda s: forecast_from(s.model, s.z, s.length, **options))
 
 
 @compiled
 def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
     """Each named term of the measurement's mean, given the whole series."""
 
-    def terms(series: Series, values: Any) -> tuple[dict[str, Gaussian], Status]:
-        parts, by_name = series.spec.parts(values), {}
+    def terms(series: Series) -> tuple[dict[str, Gaussian], Status]:
+        parts, by_name = series.spec.parts(series.values), {}
         x = smooth(series.model, series.z, method=task.method, resolution=task.data.resolution)
         for name, (states, H, offset) in parts.items():
             P, unknown = x.cov[:, states, states], x.diffuse[:, None, states]
@@ -138,7 +134,6 @@ def score(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
     """The model, the log-likelihood with its status, and the number of observations."""
 
     def one(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
-        values = paramax.unwrap(values)
         return task.model(values), *task.log_likelihood(values), task.n_observations(values)
 
-    return task.for_each_estimate(one, values)
+    return task.for_each_estimate(one, paramax.unwrap(values))

@@ -50,6 +50,8 @@ class Series(NamedTuple):
     """The number of rows before the padding; None if there is none."""
     spec: Spec
     """The spec with this series' own regressors and times."""
+    values: Any
+    """The values of the parameters, from which `model` was built."""
 
 
 class Task(eqx.Module):
@@ -101,7 +103,8 @@ class Task(eqx.Module):
 
         def apply(z: Array, length: Array | None, inputs: Any) -> T:
             spec = self.spec.bind(inputs)
-            return function(Series(cast(spec.build(values, inputs), z.dtype), z, length, spec))
+            model = cast(spec.build(values, inputs), z.dtype)
+            return function(Series(model, z, length, spec, values))
 
         series = self.data.z, self.data.lengths, self.data.inputs.tree
         if self.data.mode == "one":

@@ -28,7 +28,8 @@ from jaxkf.models.statistics import step_variance
 
 def is_ready_made(component: Any) -> bool:
     """Whether a component holds none of the user's code."""
-    return type(component).__module__.startswith("jaxkf.") and type(component) is not _Frozen
+    ours = isinstance(component, Term) and type(component).__module__.startswith("jaxkf.")
+    return ours and not isinstance(component, _Frozen)
 
 
 class _Frozen(Term):
@@ -213,13 +214,13 @@ class Sum(Summable, Spec):
         return self if series is z else Sum((simpler,), self.overrides), series
 
     def freeze(self, data: FitData) -> Spec:
-        users = [k for k, c in self._named().items() if not is_ready_made(c)]
-        if all(type(self._named()[name]) is _Frozen for name in users):
+        users = {name: c for name, c in self._named().items() if not is_ready_made(c)}
+        if all(isinstance(component, _Frozen) for component in users.values()):
             return self
         with working_precision(self, data) as dtype:
             shape = (1, *data.z.shape[1:]) if data.mode == "each" else data.z.shape
             z = jax.ShapeDtypeStruct(shape, dtype)
-            starts = {k: Snapshot.of(self._named()[k].parameters, (z,), dtype) for k in users}
+            starts = {name: Snapshot.of(c.parameters, (z,), dtype) for name, c in users.items()}
 
             def starting_values(z: Array) -> dict[str, Any]:
                 params = {f"{n}.{k}": a for n, start in starts.items() for k, a in start(z).items()}

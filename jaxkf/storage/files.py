@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxkf.storage import fits
+from jaxkf.storage.fits import restore_user_code
 from jaxkf.storage.trees import MAX_DEPTH, from_json, to_json
 
 FORMAT = 2
@@ -95,9 +95,7 @@ def load(path: str | os.PathLike[str], *, spec: Any = None, params: Any = None) 
         raise ValueError(f"{path} is nested more than {MAX_DEPTH} levels deep.") from None
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    return (
-        loaded if spec is None and params is None else fits.restore_user_code(loaded, spec, params)
-    )
+    return loaded if spec is None and params is None else restore_user_code(loaded, spec, params)
 
 
 def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:

@@ -1,7 +1,7 @@
 """The file format: the name of each kind of object in a file, and the names of its entries.
 
 Every string in `KINDS` is part of the format and must not change. The code is free to change: if
-a class or a field is renamed, only its reference here follows, as in `held="constant"` below.
+a class or a field is renamed, only its reference here follows, as in `replaced="overrides"` below.
 To add or redefine an entry, raise `files.FORMAT` and convert the older files in `upgrades.py`.
 """
 
@@ -91,7 +91,7 @@ def _read_labels(entries: dict[str, Any]) -> Labels:
 _LABELS = by_fields(Labels, "index columns series listed matched")
 _PACKED = {"numbers": "_numbers", "counters": "_codes", "diffuse": "_diffuse", "at": "_at"}
 _ONLINE = by_fields(online_state.OnlineState, "mean cov log_likelihood", **_PACKED)
-_MASKED = "raw log_scale where names"
+_MASKED = {"same": "raw log_scale where names", "held": "constant", "unit": "decay"}
 
 KINDS: dict[str, Kind] = {
     "Gaussian": by_fields(Gaussian, "mean cov"),
@@ -123,11 +123,11 @@ KINDS: dict[str, Kind] = {
     "FreeArrays": by_fields(adapters.FreeArrays, "model params"),
     "Absent": by_fields(adapters.MissingCode),
     "ByPath": by_fields(fits.ByPath, "arrays"),
-    "Free": by_fields(parameters.Free, _MASKED, held="constant", unit="decay"),
-    "Fixed": by_fields(parameters.Fixed, _MASKED, held="constant", unit="decay"),
-    "Loading": by_fields(parameters.Loading, _MASKED, held="constant", unit="decay"),
-    "Positive": by_fields(parameters.Positive, _MASKED, held="constant", unit="decay"),
-    "Weights": by_fields(parameters.Weights, _MASKED, held="constant", unit="decay"),
+    "Free": by_fields(parameters.Free, **_MASKED),
+    "Fixed": by_fields(parameters.Fixed, **_MASKED),
+    "Loading": by_fields(parameters.Loading, **_MASKED),
+    "Positive": by_fields(parameters.Positive, **_MASKED),
+    "Weights": by_fields(parameters.Weights, **_MASKED),
     "Bounded": by_fields(parameters.Bounded, "raw log_scale low high"),
     "StationaryAR": by_fields(parameters.StationaryAR, "raw log_scale"),
     "InvertibleMA": by_fields(parameters.InvertibleMA, "raw log_scale"),

@@ -18,7 +18,7 @@ MAX_DEPTH = 64
 def to_json(node: Any, arrays: dict[str, np.ndarray], depth: int = 0) -> Any:
     """Convert a tree to JSON's values. Its arrays are added to `arrays`, and referred to by key."""
     if depth > MAX_DEPTH:
-        raise ValueError(f"A tree that is nested more than {MAX_DEPTH} deep cannot be saved.")
+        raise ValueError(f"A tree nested more than {MAX_DEPTH} levels deep cannot be saved.")
 
     def each(values: Any) -> list[Any]:
         return [to_json(value, arrays, depth + 1) for value in values]

@@ -122,4 +122,5 @@ def test_ljung_box_takes_off_the_arma_terms():
 def test_only_estimated_terms_within_the_lags_count():
     airline = M.sarima((0, 1, 1), (0, 1, 1, 12)) + M.regression(X)
     fixed = airline.with_params({"sarima.ma": kf.Fixed([-0.4])})
-    assert [airline.lagged_terms(10), airline.lagged_terms(24), fixed.lagged_terms(24)] == [1, 2, 1]
+    counts = airline.count_arma_terms(10), airline.count_arma_terms(24), fixed.count_arma_terms(24)
+    assert counts == (1, 2, 1)
