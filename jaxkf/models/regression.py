@@ -115,7 +115,7 @@ class _Regression(Component):
 
     def taking(self, given: dict[str, Any], fitted: Timeline, other: Timeline) -> Self:
         if "regressors" in given:
-            X, labels = self._taken_from(given)
+            X, labels, _ = self._taken_from(given)
             return dataclasses.replace(self, X=X, labels=labels)
         if not is_labelled(self.labels.index):
             raise ValueError("This model needs regressors=, with a row for each row of z.")
@@ -127,7 +127,7 @@ class _Regression(Component):
             return past
         steps = future.timeline.rows
         if "regressors" in future.given:
-            X, labels = self._taken_from(future.given)
+            X, labels, _ = self._taken_from(future.given)
         elif len(self.X) > timeline.rows and timeline.indexes[0] is not None:
             X, labels = self.X, self.labels  # The table that was fitted goes on past the series.
         else:
