@@ -153,7 +153,7 @@ def test_a_dropped_trace_is_freed():
         jax.eval_shape(lambda x: call(x, function=lambda x: x + constant), np.ones(3))
         return weakref.ref(constant)
 
-    constant = trace(programs.bounded_jit(lambda x, function: function(x)))
+    constant = trace(compiled(lambda x, function: function(x)))
     gc.collect()
     assert constant() is not None
     for length in range(1, 1 + ROOM):

@@ -16,7 +16,6 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, Shaped
 
 from jaxkf.core import tuning
-from jaxkf.core.programs import bounded_jit
 
 Matrix = Float[Array, "... _rows _columns _lanes"]
 
@@ -110,7 +109,7 @@ def _batch(arrays: Any, axes: Any, *, platform: str) -> tuple[Matrix, int]:
 
 
 _product = Primitive("jaxkf_product")
-_product.def_impl(bounded_jit(_compute))
+_product.def_impl(_compute)
 _product.def_abstract_eval(
     lambda a, b, platform: jax.core.ShapedArray(_shape(a, b), jnp.result_type(a.dtype, b.dtype))
 )

@@ -7,11 +7,10 @@ that function, JAX frees everything that it made from it. No other cache is touc
 """
 
 import dataclasses
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
@@ -20,9 +19,6 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from jaxkf.core import tuning
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # A program weighs as much as it has equations. This is what it weighs before the first.
 _BASE_WEIGHT = 100
@@ -104,25 +100,6 @@ def _count_equations(jaxpr: Any) -> int:
         + sum(map(_count_equations, jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
-
-
-def bounded_jit(function: Callable[P, T]) -> Callable[P, T]:
-    """`jax.jit` with its programs in the store, for the helpers inside a `compiled` function.
-
-    Positional arguments are pytrees of arrays, and keywords are hashable options.
-    """
-
-    def flat(structure: Any, options: Any, *leaves: Any) -> T:
-        return function(*jax.tree.unflatten(structure, leaves), **dict(options))  # pyright: ignore[reportCallIssue]
-
-    flat.__name__ = function.__name__
-
-    @functools.wraps(function)
-    def call(*args: P.args, **options: P.kwargs) -> T:
-        leaves, structure = jax.tree.flatten(args)
-        return get_program(flat, (structure, tuple(options.items())), leaves).run(*leaves)
-
-    return call
 
 
 def transformations_of(leaves: Sequence[Any]) -> Transformations:

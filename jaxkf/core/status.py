@@ -47,7 +47,10 @@ class IdentificationWarning(UserWarning):
     """
 
 
-# Programs may keep these numbers, so a new cause goes at the end.
+_FLOAT64 = "work in float64 (pass NumPy float64 arrays, or enable jax_enable_x64)"
+
+
+# Causes are numbered from 0. Programs may keep those numbers, so a new one goes at the end.
 class Cause(enum.IntEnum):
     """Why a computation failed. `Status.message` says it in words, with the remedy.
 
@@ -58,101 +61,76 @@ class Cause(enum.IntEnum):
     True
     """
 
-    OK = 0
-    NOT_FINITE = enum.auto()
-    INFINITE = enum.auto()
-    NOT_SYMMETRIC = enum.auto()
-    NOT_SEMIDEFINITE = enum.auto()
-    NOT_DEFINITE = enum.auto()
-    NOT_WEIGHTS = enum.auto()
-    NOT_INVERTIBLE = enum.auto()
-    NEGATIVE = enum.auto()
-    NOT_STATIONARY = enum.auto()
-    COUPLED = enum.auto()
-    SINGULAR = enum.auto()
-    PRECISION = enum.auto()
-    OVERFLOW = enum.auto()
-    NOT_PARALLEL = enum.auto()
-    DIFFUSE = enum.auto()
-    OUT_OF_RANGE = enum.auto()
-    NO_DATA = enum.auto()
-    CONSTANT = enum.auto()
-    NOT_POSITIVE = enum.auto()
-    NOT_ROTATION = enum.auto()
-    NOT_UNIT = enum.auto()
-    NOT_PHASE = enum.auto()
-    CLASH = enum.auto()
-    COLLINEAR = enum.auto()
+    def __new__(cls, template: Any) -> "Cause":
+        member = int.__new__(cls, len(cls.__members__))
+        member._value_, member._template = int(member), template
+        return member
 
-
-_FLOAT64 = "work in float64 (pass NumPy float64 arrays, or enable jax_enable_x64)"
-_MESSAGES = {
-    Cause.OK: "No failure.",
-    Cause.NOT_FINITE: "{name} holds NaN or infinity{at}. Give it finite numbers.",
-    Cause.INFINITE: "{name} holds infinity{at}. Mark a missing measurement with NaN.",
-    Cause.NOT_SYMMETRIC: "{name} is not symmetric{at}, so it is not a covariance.",
-    Cause.NOT_SEMIDEFINITE: (
+    _template: str
+    OK = "No failure."
+    NOT_FINITE = "{name} holds NaN or infinity{at}. Give it finite numbers."
+    INFINITE = "{name} holds infinity{at}. Mark a missing measurement with NaN."
+    NOT_SYMMETRIC = "{name} is not symmetric{at}, so it is not a covariance."
+    NOT_SEMIDEFINITE = (
         "{name} is not positive semidefinite{at}, so it is not a covariance. Look for a negative "
         "variance or a correlation beyond 1."
-    ),
-    Cause.NOT_DEFINITE: (
+    )
+    NOT_DEFINITE = (
         "{name} is not positive definite{at}. A mixture needs full-rank covariances; when "
         "fitting, use reg above 0 or fewer components."
-    ),
-    Cause.NOT_WEIGHTS: "{name} must be finite and non-negative, with a positive sum.",
-    Cause.NOT_INVERTIBLE: "{name} is singular{at}. A frame needs linearly independent axes.",
-    Cause.NEGATIVE: "{name} is negative{at}. Time must run forwards.",
-    Cause.NOT_STATIONARY: (
+    )
+    NOT_WEIGHTS = "{name} must be finite and non-negative, with a positive sum."
+    NOT_INVERTIBLE = "{name} is singular{at}. A frame needs linearly independent axes."
+    NEGATIVE = "{name} is negative{at}. Time must run forwards."
+    NOT_STATIONARY = (
         "A stationary start needs every eigenvalue of A inside the unit circle, and A has a unit "
         'or explosive root. Start those states with P0="diffuse" or kf.Prior(diffuse=...).'
-    ),
-    Cause.COUPLED: (
+    )
+    COUPLED = (
         "A carries other states into those that P0 marks stationary, so they have no stationary "
         "distribution of their own. Mark them diffuse, or give them a covariance."
-    ),
-    Cause.SINGULAR: (
+    )
+    SINGULAR = (
         "The innovation covariance is singular to working precision{at}. Either the model "
         "predicts a measurement exactly (give it noise in R, or mark it missing), or a huge "
         f'variance has swamped the rest (use P0="diffuse", or {_FLOAT64}).'
-    ),
-    Cause.PRECISION: (
+    )
+    PRECISION = (
         "The floating-point precision is too low for {name}{at}: rounding it loses as much as "
         f"the noise that the model allows. Subtract an origin near the data, or {_FLOAT64}."
-    ),
-    Cause.OVERFLOW: (
+    )
+    OVERFLOW = (
         "The numbers overflowed{at}. Look for an explosive transition, rescale the data, or "
         f"{_FLOAT64}."
-    ),
-    Cause.NOT_PARALLEL: (
+    )
+    NOT_PARALLEL = (
         "The parallel method lost its accuracy{at}: H W Q W'H' + U R U' is singular, or the "
         'problem is too stiff. Use method="sequential".'
-    ),
-    Cause.DIFFUSE: (
+    )
+    DIFFUSE = (
         "The data leave a diffuse state unknown{at}, so it has no distribution to draw from. "
         "Give it a proper prior, or more data."
-    ),
-    Cause.OUT_OF_RANGE: (
+    )
+    OUT_OF_RANGE = (
         "The model's time-varying arrays have no row{at}. Make them longer, or pass this step's "
         "arrays as keywords."
-    ),
-    Cause.NO_DATA: (
+    )
+    NO_DATA = (
         "z has too few measurements. A fit needs one for each diffuse state, and one more for "
         "each parameter. Use a longer series or a smaller model."
-    ),
-    Cause.CONSTANT: "z is constant, so its likelihood grows without bound as the variances shrink.",
-    Cause.NOT_POSITIVE: "{name} must be finite and above zero{at}.",
-    Cause.NOT_ROTATION: "{name} scales, shears or reflects{at}. Poses need frames that only turn.",
-    Cause.NOT_UNIT: "{name} holds a quaternion far from unit length{at}. Check its columns.",
-    Cause.NOT_PHASE: "{name} must lie between 0 and 1{at}: it is a share of the duration.",
-    Cause.CLASH: (
-        "Two exact via points fall on one step{at}. Move one, give it a cov, or use more steps."
-    ),
-    Cause.COLLINEAR: (
+    )
+    CONSTANT = "z is constant, so its likelihood grows without bound as the variances shrink."
+    NOT_POSITIVE = "{name} must be finite and above zero{at}."
+    NOT_ROTATION = "{name} scales, shears or reflects{at}. Poses need frames that only turn."
+    NOT_UNIT = "{name} holds a quaternion far from unit length{at}. Check its columns."
+    NOT_PHASE = "{name} must lie between 0 and 1{at}: it is a share of the duration."
+    CLASH = "Two exact via points fall on one step{at}. Move one, give it a cov, or use more steps."
+    COLLINEAR = (
         "The floating-point precision is too low to tell the diffuse states apart: these data "
         "leave them nearly collinear. Use a longer series or fewer harmonics, centre the "
         f"regressors, give those states a proper prior, or {_FLOAT64}."
-    ),
-}
+    )
+
 
 # The longest name of an array that a status can hold, in bytes.
 _NAME_BYTES = 20
@@ -200,7 +178,7 @@ class Status(eqx.Module, Exact):
         member = int(np.argmax(codes[:, 0] != 0))
         cause, index, name, counts_steps = decode(codes[member])
         at = f" at {'step' if counts_steps else 'row'} {index}" if index >= 0 else ""
-        text = _MESSAGES[cause].format(name=array or name, at=at)
+        text = cause._template.format(name=array or name, at=at)
         return f"Member {member}: {text}" if cause and self.code.ndim > 1 else text
 
     def __repr__(self) -> str:
@@ -232,9 +210,9 @@ def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
     return Status(jnp.where(failed, jnp.where(np.arange(8) == 1, position, code), 0))
 
 
-def at_step(status: Status, step: Any) -> Status:
-    """The same failure, at a given time step."""
-    return in_steps(Status(jnp.where((np.arange(8) == 1) & ~status.ok, step, status.code)))
+def at_index(status: Status, index: Any) -> Status:
+    """The same failure, at another row or step."""
+    return Status(jnp.where((np.arange(8) == 1) & ~status.ok, index, status.code))
 
 
 def in_steps(status: Status) -> Status:
@@ -288,3 +266,9 @@ def raise_failure(status: Status, throw: bool = True, *, array: str | None = Non
     """Raise a failure, unless told not to or under a transformation. `array` renames its array."""
     if throw and not transformed() and to_host(status.code)[..., 0].any():
         raise NumericalError(status._described(array))
+
+
+def value_or_raise(result: tuple[T, Status], throw: bool) -> T:
+    """The value that a compiled function returned beside its status. A failure may be raised."""
+    raise_failure(result[1], throw)
+    return result[0]

@@ -32,6 +32,7 @@ from jaxkf.estimation.data import FitData, Inputs
 from jaxkf.estimation.search import Search, Settings
 from jaxkf.estimation.spec import Spec
 from jaxkf.kalman.likelihood import evaluate
+from jaxkf.kalman.matrices import plain_arrays
 from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
 from jaxkf.kalman.problem import check_spacing
 from jaxkf.kalman.solvers.choose import Method
@@ -121,8 +122,8 @@ class Task(eqx.Module):
     def model(self, values: Any) -> StateSpaceModel:
         """The model of one estimate; a stack, if its series have inputs of their own."""
         if self.data.inputs.tree is None:
-            return cast(self.spec.build(values, None), self.data.z.dtype)
-        return self.for_each_series(lambda series: series.model, values)
+            return plain_arrays(cast(self.spec.build(values, None), self.data.z.dtype))
+        return self.for_each_series(lambda series: plain_arrays(series.model), values)
 
     def n_observations(self, values: Any) -> Int[Array, ""]:
         """The measured entries of one estimate, less one for each diffuse state of each series."""

@@ -19,7 +19,7 @@ from jaxkf.core.status import (
     first_failure,
     in_steps,
     nan_unless,
-    raise_failure,
+    value_or_raise,
 )
 from jaxkf.core.transforms import any_member, map_chunks, select
 from jaxkf.data.arrays import as_array, optional_array
@@ -55,9 +55,8 @@ def discretize(
     ([[1.0, 2.0], [0.0, 1.0]], [[8.0, 6.0], [6.0, 6.0]])
     """
     q = q if isinstance(q, Diagonal) else as_array(q, "q")
-    found, status = _discretize(as_array(F, "F"), optional_array(L, "L"), q, as_array(dt, "dt"))
-    raise_failure(status, throw)
-    return found
+    F, L, dt = as_array(F, "F"), optional_array(L, "L"), as_array(dt, "dt")
+    return value_or_raise(_discretize(F, L, q, dt), throw)
 
 
 @compiled

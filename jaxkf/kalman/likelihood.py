@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, nan_unless, raise_failure
+from jaxkf.core.status import Status, nan_unless, value_or_raise
 from jaxkf.kalman.gradient import Gradient, differentiable
 from jaxkf.kalman.matrices import dense
 from jaxkf.kalman.model import StateSpaceModel
@@ -39,9 +39,7 @@ def log_likelihood(
     -3.445916
     """
     z, resolution = as_series(model, z)
-    value, status = _compiled(model, z, method=method, resolution=resolution)
-    raise_failure(status, throw)
-    return value
+    return value_or_raise(_compiled(model, z, method=method, resolution=resolution), throw)
 
 
 def evaluate(

@@ -5,12 +5,14 @@ and with time first if not. A solver uses what structure it can, and asks `dense
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxkf.core.linalg import Matrix, eye
 
@@ -68,12 +70,25 @@ class BlockDiagonal(Structured):
         return sum(others, first)
 
 
+def block_diagonal(blocks: list[Array]) -> Any:
+    """What a model holds for these blocks (..., k, k). One alone stays a plain array."""
+    blocks = [block for block in blocks if block.size]
+    return BlockDiagonal(tuple(a[..., None] for a in blocks)) if len(blocks) > 1 else blocks[0]
+
+
 def varies(array: Any) -> bool:
     """Whether an array has a time axis."""
     return array.ndim > 3
 
 
-def dense(tree: T) -> T:
+def dense(tree: T, convert: Callable[[Matrix], Array] = lambda a: a) -> T:
     """The tree with an array in place of each structured matrix."""
     structured = lambda node: isinstance(node, Structured)  # noqa: E731
-    return jax.tree.map(lambda a: a.dense() if structured(a) else a, tree, is_leaf=structured)
+    return jax.tree.map(
+        lambda a: convert(a.dense()) if structured(a) else a, tree, is_leaf=structured
+    )
+
+
+def plain_arrays(model: T) -> T:
+    """The model as users see it: dense, and without lanes."""
+    return dense(model, lambda a: a[..., 0])

@@ -15,9 +15,10 @@ from jaxkf.core.status import (
     Cause,
     NumericalError,
     Status,
-    at_step,
+    at_index,
     failure,
     first_failure,
+    in_steps,
     nan_unless,
     raise_failure,
 )
@@ -191,7 +192,7 @@ def _as_first(moments: Moments, now: OnlineInternals) -> Moments:
 
 
 def _failed_here(now: OnlineInternals, *statuses: Status) -> Status:
-    return first_failure(now.status, at_step(first_failure(*statuses), now.step))
+    return first_failure(now.status, in_steps(at_index(first_failure(*statuses), now.step)))
 
 
 @compiled

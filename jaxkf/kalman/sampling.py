@@ -18,7 +18,7 @@ from jaxkf.core.status import (
     first_failure,
     first_in_batch,
     nan_unless,
-    raise_failure,
+    value_or_raise,
 )
 from jaxkf.data.arrays import optional_array
 from jaxkf.kalman.matrices import dense
@@ -54,9 +54,7 @@ def simulate(
     """
     steps, start = check_count(steps, "steps", most=limits.DRAWS), optional_array(start, "start")
     check_size(steps * sum(sizes(model)[:2]), f"steps={steps}")
-    paths, status = _simulate(model, start, as_key(key), steps=steps)
-    raise_failure(status, throw)
-    return paths
+    return value_or_raise(_simulate(model, start, as_key(key), steps=steps), throw)
 
 
 def sample_posterior(
@@ -92,11 +90,9 @@ def sample_posterior(
     z, resolution = as_series(model, z)
     samples = None if samples is None else check_count(samples, "samples", most=limits.DRAWS)
     check_size((samples or 0) * math.prod(z.shape[:1]) * sizes(model).n, f"samples={samples}")
-    paths, status = _sample(
-        model, z, as_key(key), samples=samples, method=method, resolution=resolution
+    return value_or_raise(
+        _sample(model, z, as_key(key), samples=samples, method=method, resolution=resolution), throw
     )
-    raise_failure(status, throw)
-    return paths
 
 
 def _draw(key: Array, cov: Matrix, *steps: int) -> Matrix:

@@ -12,7 +12,15 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks, limits
 from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import as_key, compiled
-from jaxkf.core.status import Cause, Status, failure, first_failure, first_in_batch, nan_unless
+from jaxkf.core.status import (
+    Cause,
+    Status,
+    failure,
+    first_failure,
+    first_in_batch,
+    nan_unless,
+    value_or_raise,
+)
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.data.series import rows_like
 from jaxkf.mixture.partition import Partition, by_k_means, by_phase
@@ -21,7 +29,7 @@ from jaxkf.mixture.scaling import Scaling, summarize
 from jaxkf.mixture.statistics import normalize
 from jaxkf.mixture.stream import Stream, as_samples
 from jaxkf.mixture.structure import CovarianceStructure
-from jaxkf.mixture.validation import check_data, check_single, feature_rows, value_or_raise
+from jaxkf.mixture.validation import check_data, check_single, feature_rows
 
 
 class Mixture(CovarianceStructure):

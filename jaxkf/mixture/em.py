@@ -13,7 +13,12 @@ from jaxkf.core import limits
 from jaxkf.core.fast_primal import sequential_vmap
 from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import as_key, compiled, transformed
-from jaxkf.core.status import ConvergenceWarning, Status, raise_failure
+from jaxkf.core.status import (
+    ConvergenceWarning,
+    Status,
+    raise_failure,
+    value_or_raise,
+)
 from jaxkf.core.transforms import refuse_derivative
 from jaxkf.data.arrays import non_negative
 from jaxkf.mixture import loop, streamed
@@ -23,7 +28,7 @@ from jaxkf.mixture.problem import MixtureProblem, begin, best_start
 from jaxkf.mixture.samples import Dataset
 from jaxkf.mixture.scaling import summarize
 from jaxkf.mixture.stream import Stream, as_samples
-from jaxkf.mixture.validation import check_data, check_single, value_or_raise
+from jaxkf.mixture.validation import check_data, check_single
 
 M = TypeVar("M", bound=Mixture)
 
@@ -121,9 +126,9 @@ def em_step(
     data = as_samples(Dataset(X, sample_weights, features))
     reg, tol = _check_arguments(model, reg, None)
     fit: Any = streamed.fit if isinstance(data, Stream) else _fit_in_memory
-    step = fit(model, data, reg, tol, max_iter=0, finish=MixtureProblem.step)
-    raise_failure(step.status, throw)
-    return step
+    result = fit(model, data, reg, tol, max_iter=0, finish=MixtureProblem.step)
+    raise_failure(result.status, throw)
+    return result
 
 
 def _check_arguments(start: Any, reg: Any, tol: Any) -> tuple[Any, Any]:

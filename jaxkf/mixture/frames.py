@@ -13,10 +13,9 @@ from jaxkf.core.linalg import Matrix, eye, join, mm, symmetric, tr, triangulariz
 from jaxkf.core.precision import compiled, eps
 from jaxkf.core.printing import Record
 from jaxkf.core.quaternions import Order
-from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless
+from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, value_or_raise
 from jaxkf.data.arrays import as_array, own_array
 from jaxkf.data.labels import entry_names, refuse_other_order
-from jaxkf.mixture.validation import value_or_raise
 
 
 class Frames(Record):

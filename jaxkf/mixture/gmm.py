@@ -9,14 +9,14 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks, tuning
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, first_failure, nan_unless
+from jaxkf.core.status import Status, first_failure, nan_unless, value_or_raise
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.mixture.base import Mixture, over_stack
 from jaxkf.mixture.frames import Frames, check_frame_count, product
 from jaxkf.mixture.full import Factored, FullMixture, as_diagonal
 from jaxkf.mixture.mode import highest_peak
 from jaxkf.mixture.regression import as_columns, components, regress, single_gaussian
-from jaxkf.mixture.validation import check_single, value_or_raise
+from jaxkf.mixture.validation import check_single
 
 
 class GMM(FullMixture):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core import checks
 from jaxkf.core.precision import compiled, eps
-from jaxkf.core.status import Status, first_failure, nan_unless
+from jaxkf.core.status import Status, first_failure, nan_unless, value_or_raise
 from jaxkf.data.arrays import as_array
 from jaxkf.mixture import full
 from jaxkf.mixture.base import Mixture
@@ -22,7 +22,7 @@ from jaxkf.mixture.partition import Partition
 from jaxkf.mixture.samples import Samples
 from jaxkf.mixture.scaling import Ridge
 from jaxkf.mixture.statistics import Statistics, full_statistics, mixing_weights, outer
-from jaxkf.mixture.validation import as_weights, check_single, value_or_raise, with_shape
+from jaxkf.mixture.validation import as_weights, check_single, with_shape
 
 
 class PGMM(Mixture):

@@ -67,7 +67,7 @@ def begin(
     starts: Mixture, data: Dataset, summarized: Any, reg: Any, tol: Any, *, max_iter: int
 ) -> tuple[MixtureProblem, EMState]:
     """The problem, and the first state for one start or a stack. `summarize` gives `summarized`."""
-    scaling, data_status = Scaling.of(*summarized, starts._isotropic, reg)
+    scaling, data_status = Scaling.of(summarized[0], summarized[1], starts._isotropic, reg)
     problem = MixtureProblem(scaling)
     tolerance = None if tol is None else tol * scaling.total_weight
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxkf.core.precision import compiled
 from jaxkf.core.progress import progress
+from jaxkf.core.status import at_index
 from jaxkf.core.transforms import select
 from jaxkf.mixture import loop
 from jaxkf.mixture.loop import EMState
@@ -28,7 +29,7 @@ def fit(starts: Any, stream: Stream, reg: Any, tol: Any, *, max_iter: int, finis
             summary, status = _add_summary(starts, summary, block)
             if not status.ok:
                 # The message must count rows from the start of the stream, not of the block.
-                status = jax.device_get(status.at(status.index + rows * (status.index >= 0)))
+                status = jax.device_get(at_index(status, status.index + rows * (status.index >= 0)))
                 break
             rows += len(block.X)
             show(f"checking row {rows:,}")

@@ -1,22 +1,14 @@
 """Checks that a mixture's arrays are valid and fit each other, and that samples fit the mixture."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxkf.core import checks
-from jaxkf.core.status import Cause, Status, failure, raise_failure
+from jaxkf.core.status import Cause, Status, failure
 from jaxkf.data.arrays import own_array
 from jaxkf.mixture.samples import Dataset
-
-T = TypeVar("T")
-
-
-def value_or_raise(result: tuple[T, Status], throw: bool) -> T:
-    """The value that a compiled function returned beside its status. A failure may be raised."""
-    raise_failure(result[1], throw)
-    return result[0]
 
 
 def as_weights(weights: Any) -> Any:

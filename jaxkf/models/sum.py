@@ -21,6 +21,7 @@ from jaxkf.estimation.coordinates import as_parameters, is_parameter
 from jaxkf.estimation.data import FitData
 from jaxkf.estimation.parameters import Parameter, Positive, with_fixed_as_leaves
 from jaxkf.estimation.spec import Future, Part, Spec, refuse_unused
+from jaxkf.kalman.matrices import block_diagonal, plain_arrays
 from jaxkf.kalman.model import Diagonal, Prior, StateSpaceModel
 from jaxkf.models.component import Block, Summable, Term
 from jaxkf.models.statistics import step_variance
@@ -141,6 +142,12 @@ class Sum(Summable, Spec):
         """
         named = self._named()
         blocks = {name: component.block(_own(params, name)) for name, component in named.items()}
+        for name, block in blocks.items():
+            A, Q, H = (np.shape(a) for a in block[:3])
+            if len(H) < 2 or not A[-2:] == Q[-2:] == 2 * H[-1:]:
+                raise ValueError(
+                    f"The block of {name} needs A (k, k), Q (k, k) and H (m, k); got {A}, {Q}, {H}."
+                )
         if len(widths := {np.shape(block.H)[-2] for block in blocks.values()}) > 1:
             raise ValueError(f"The components of a sum must measure as many columns; got {widths}.")
         flexible = {k: named[k].without_waves(blocks[k], set()) is not None for k in named}
@@ -167,17 +174,16 @@ class Sum(Summable, Spec):
         ends = np.cumsum(counts)
         check_count(int(ends[-1]), "The number of states", most=limits.STATES)
 
-        def total(field: str, axes: int) -> Any:
-            """The sum of a field, each term padded out to all the states on its last axes."""
+        def arrays(field: str) -> list[Array]:
+            return [jnp.asarray(getattr(block, field), dtype) for block in blocks]
+
+        def total(field: str, of_states: bool = True) -> Any:
+            """The sum of the blocks' terms, whose last axis is first padded to all the states."""
             terms = []
             for block, count, end in zip(blocks, counts, ends, strict=True):
-                if (a := getattr(block, field)) is not None and (count or not axes):
-                    a = jnp.asarray(a, dtype)
-                    terms.append(
-                        jnp.pad(
-                            a, [(0, 0)] * (a.ndim - axes) + [(end - count, ends[-1] - end)] * axes
-                        )
-                    )
+                if (a := getattr(block, field)) is not None and (count or not of_states):
+                    a, margins = jnp.asarray(a, dtype), [(end - count, ends[-1] - end)] * of_states
+                    terms.append(jnp.pad(a, [(0, 0)] * (a.ndim - of_states) + margins))
             return sum(terms[1:], terms[0]) if terms else None
 
         def mask(field: str) -> np.ndarray:
@@ -188,12 +194,12 @@ class Sum(Summable, Spec):
         zero = Diagonal(jnp.zeros(len(known), dtype)) if known.any() else None
         noise = params["noise.variance"] if self._noisy() else jnp.zeros((), dtype)
         return StateSpaceModel(
-            A=total("A", 2),
-            Q=total("Q", 2),
-            H=total("H", 1),
+            A=block_diagonal(arrays("A")),
+            Q=block_diagonal(arrays("Q")),
+            H=total("H"),
             R=noise if m == 1 else Diagonal(jnp.broadcast_to(noise, m)),
-            state_offset=total("state_offset", 1),
-            measurement_offset=total("measurement_offset", 0),
+            state_offset=total("state_offset"),
+            measurement_offset=total("measurement_offset", of_states=False),
             P0=Prior(zero, diffuse=diffuse & ~known, stationary=~diffuse & ~known),
         )
 
@@ -290,4 +296,4 @@ class Sum(Summable, Spec):
 
 @compiled
 def _model(spec: Sum, params: dict[str, Array]) -> StateSpaceModel:
-    return spec.build(params, None)
+    return plain_arrays(spec.build(params, None))

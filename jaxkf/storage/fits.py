@@ -38,21 +38,18 @@ def _without_user_classes(tree: Any) -> Any:
     return ByPath({jax.tree_util.keystr(path): array for path, array in leaves})
 
 
+# These entries of a file are named after the public attributes that they hold.
+_PLAIN = "model", "log_likelihood", "n_observations", "converged", "iterations", "status"
+_UNCERTAINTY = "std_errors", "on_boundary", "identified"
+
+
 def write_fit(result: FitResult) -> dict[str, Any]:
     """The entries of a fit in a file. The keys are part of the format."""
     spec, data = result._spec, result._task.data
     ready_made = isinstance(spec, Sum) and all(map(is_ready_made, spec.components))
     return {
-        "model": result.model,
-        "log_likelihood": result.log_likelihood,
-        "n_observations": result.n_observations,
-        "converged": result.converged,
-        "iterations": result.iterations,
-        "status": result.status,
-        "params": _without_user_classes(result.params),
-        "std_errors": _without_user_classes(result.std_errors),
-        "on_boundary": _without_user_classes(result.on_boundary),
-        "identified": _without_user_classes(result.identified),
+        **{name: getattr(result, name) for name in (*_PLAIN, "n_parameters")},
+        **{k: _without_user_classes(getattr(result, k)) for k in ("params", *_UNCERTAINTY)},
         "z": data.z,
         "lengths": data.lengths,
         "mode": data.mode,
@@ -61,7 +58,6 @@ def write_fit(result: FitResult) -> dict[str, Any]:
         "input_columns": result._input_columns,
         "spec": spec if ready_made or isinstance(spec, FreeArrays) else MissingCode(),
         "method": result._task.method,
-        "n_parameters": result.n_parameters,
         "labels": result._labels,
     }
 
@@ -71,16 +67,11 @@ def read_fit(saved: dict[str, Any]) -> FitResult:
     inputs = Inputs(saved["inputs"])
     data = FitData(saved["z"], saved["lengths"], inputs, saved["mode"], saved["resolution"])
     return FitResult(
-        model=saved["model"],
-        log_likelihood=saved["log_likelihood"],
-        n_observations=saved["n_observations"],
-        converged=saved["converged"],
-        iterations=saved["iterations"],
-        status=saved["status"],
+        **{name: saved[name] for name in _PLAIN},
         _values=hide_static(saved["params"]),
         _spec=saved["spec"],
         _task=Task.of(saved["spec"], data, saved["labels"], saved["method"]),
-        _uncertainty=Uncertainty(saved["std_errors"], saved["on_boundary"], saved["identified"]),
+        _uncertainty=Uncertainty(*(saved[name] for name in _UNCERTAINTY)),
         _n_parameters=saved["n_parameters"],
         _labels=saved["labels"],
         _input_columns=saved["input_columns"],
