@@ -157,7 +157,7 @@ def test_an_optimizer_is_read_at_each_fit_and_moves_no_fixed_parameter():
 def test_a_sum_keeps_the_parameters_that_its_terms_were_given():
     week = M.fourier(7, 1).with_params({"fourier.variance": kf.Fixed(2.0)})
     level = M.local_level().with_params({"noise.variance": kf.Fixed(3.0)})
-    start = kf.unwrap((level + M.fourier(12, 1) + week).start(Z[None, :, None]))
+    start = kf.unwrap((level + M.fourier(12, 1) + week).initial_params(Z[None, :, None]))
     assert (start["noise.variance"], start["fourier_2.variance"]) == (3, 2)
     assert start["fourier.variance"] != 2
     with pytest.raises(ValueError, match="Both terms of the sum set 'noise.variance'"):

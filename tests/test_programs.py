@@ -130,7 +130,7 @@ def test_the_users_own_programs_stay_compiled(compilations):
         lambda x: lax.fori_loop(0, 2, lambda _, x: chain(x), x),
         fast_primal(lambda x, fast: chain(x)),
     ],
-    ids=["plain", "in a loop", "in a shortcut"],
+    ids=["plain", "in a loop", "in a fast path"],
 )
 def test_a_large_program_takes_the_room_of_many_small_ones(large):
     for length in range(1, 1 + ROOM):
@@ -138,7 +138,10 @@ def test_a_large_program_takes_the_room_of_many_small_ones(large):
     full = executables()
     apply(np.ones(1), function=large)
     assert executables() <= full - ROOM + 1
-    assert max(program.equations for program in programs._programs.values()) >= 300
+    assert (
+        max(program.weight for program in programs._programs.values())
+        >= 300 + programs._BASE_WEIGHT
+    )
 
 
 def test_a_program_larger_than_the_budget_is_kept_while_it_is_in_use(monkeypatch, compilations):

@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkf.core import tuning
-from jaxkf.core.programs import Program, get_program
+from jaxkf.core.programs import get_program
 from jaxkf.core.sharding import shard_count
 from jaxkf.core.transforms import map_chunks
 
@@ -57,19 +57,17 @@ def sequential_vmap(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def _bind(primitive: Primitive, function: Any, args: Any, options: Any, **params: Any) -> Any:
+    """The primitive holds the fast path's `jaxpr`, and the `task` to trace for other shapes."""
     leaves, structure = jax.tree.flatten(args)
     task = (function, structure, tuple(options.items()))
-    program, shapes = _trace(leaves, task)
-    # The jaxpr shows one equation for the whole task, so the store is told its true size.
-    outputs = primitive.bind(*leaves, task=task, inner_equations=program.equations, **params)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    traced = _trace(task, leaves)
+    outputs = primitive.bind(*leaves, task=task, jaxpr=traced.jaxpr, **params)
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), outputs)
 
 
-def _trace(arrays: Any, task: Any) -> tuple[Program, Any]:
-    """The program of the fast path, and the shapes of its results."""
+def _trace(task: Any, arrays: Any) -> Any:
     abstract = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-    program = get_program(_run, (task, True), abstract)
-    return program, program.run.eval_shape(*abstract)
+    return get_program(_run, (task, True), abstract).run.trace(*abstract)
 
 
 def _run(task: Any, fast: bool, *leaves: Any) -> Any:
@@ -78,36 +76,25 @@ def _run(task: Any, fast: bool, *leaves: Any) -> Any:
         return function(*jax.tree.unflatten(structure, leaves), fast=fast, **dict(options))
 
 
-def _evaluate(*leaves: Any, task: Any, **_: Any) -> list[Any]:
-    return jax.tree.leaves(get_program(_run, (task, True), leaves).run(*leaves))
-
-
-def _lower(*leaves: Any, task: Any, **_: Any) -> list[Any]:
+def _evaluate(*leaves: Any, jaxpr: Any, **_: Any) -> list[Any]:
     # JAX drops the dead code of a program before it lowers it, but cannot see into a primitive.
-    closed = get_program(_run, (task, True), leaves).run.trace(*leaves).jaxpr
-    live = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)[0]
-    return jax.core.eval_jaxpr(live, closed.consts, *leaves)
+    live = partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)[0]
+    return jax.core.eval_jaxpr(live, jaxpr.consts, *leaves)
 
 
-def _shapes(*arrays: Any, task: Any, **_: Any) -> list[Any]:
-    results = jax.tree.leaves(_trace(arrays, task)[1])
-    return [jax.core.ShapedArray(result.shape, result.dtype) for result in results]
-
-
-def _differentiate(primals: Any, tangents: Any, *, task: Any, **_: Any) -> tuple[Any, Any]:
+def _differentiate(primals: Any, tangents: Any, *, task: Any, jaxpr: Any, **_: Any) -> Any:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def plain(*moved: Any) -> list[Any]:
         replaced = dict(zip(moving, moved, strict=True))
         leaves = [replaced.get(i, primal) for i, primal in enumerate(primals)]
         results = jax.tree.leaves(get_program(_run, (task, False), leaves).run(*leaves))
-        shapes = _shapes(*primals, task=task)
-        return [jnp.broadcast_to(a, like.shape) for a, like in zip(results, shapes, strict=True)]
+        return [jnp.broadcast_to(a, b.shape) for a, b in zip(results, jaxpr.out_avals, strict=True)]
 
     return jax.jvp(plain, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _batch_in_lanes(arrays: Any, axes: Any, **params: Any) -> tuple[list[Any], list[int | None]]:
+def _batch_in_lanes(arrays: Any, axes: Any, *, task: Any, jaxpr: Any) -> tuple[Any, Any]:
     # The members of this vmap and the lanes of any inner one are merged into one axis.
     pairs = list(zip(arrays, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
@@ -126,29 +113,26 @@ def _batch_in_lanes(arrays: Any, axes: Any, **params: Any) -> tuple[list[Any], l
         array = array.reshape(*array.shape[:-1], size, lanes)
         return array[..., : single.shape[-1]], array.ndim - 2
 
-    singles = [jax.ShapeDtypeStruct(a.shape[:-2] + a.shape[-1:], a.dtype) for a in split]
-    results = _in_lanes.bind(*map(merge, split), **params)
-    results = list(map(unmerge, results, _shapes(*singles, **params)))
+    merged = list(map(merge, split))
+    results = _in_lanes.bind(*merged, task=task, jaxpr=_trace(task, merged).jaxpr)
+    results = list(map(unmerge, results, jaxpr.out_avals))
     return [array for array, _ in results], [axis for _, axis in results]
 
 
-def _batch_as_loop(
-    arrays: Any, axes: Any, *, batch_size: int, **params: Any
-) -> tuple[Any, list[int]]:
+def _batch_as_loop(arrays: Any, axes: Any, *, batch_size: int, **params: Any) -> tuple[Any, Any]:
     pairs = list(zip(arrays, axes, strict=True))
     stacks = [None if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs]
     size = len(jax.tree.leaves(stacks)[0])
 
     def member(rows: list[Any], alone: bool = False) -> list[Any]:
         leaves = [array if row is None else row for array, row in zip(arrays, rows, strict=True)]
-        return (_sequential_vmap.bind if alone else _evaluate)(
-            *leaves, batch_size=batch_size, **params
-        )
+        run = _sequential_vmap.bind if alone else _evaluate
+        return run(*leaves, batch_size=batch_size, **params)
 
     if not tuning.loops_are_cheap() or size <= batch_size:
         results = jax.vmap(member)(stacks)
     elif batch_size == 1 and shard_count(size) == 1:
-        # Bound again, so that an enclosing `vmap` takes turns too.
+        # Bound again, so that an enclosing `vmap` becomes a loop too.
         results = jax.lax.map(functools.partial(member, alone=True), stacks)
     else:
         results = map_chunks(jax.vmap(member), stacks, batch_size)
@@ -159,8 +143,8 @@ def _define(name: str, batch: Callable[..., Any]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(_evaluate)
-    primitive.def_abstract_eval(_shapes)
-    mlir.register_lowering(primitive, mlir.lower_fun(_lower, multiple_results=True))
+    primitive.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
+    mlir.register_lowering(primitive, mlir.lower_fun(_evaluate, multiple_results=True))
     ad.primitive_jvps[primitive] = _differentiate
     batching.primitive_batchers[primitive] = batch
     return primitive

@@ -31,7 +31,6 @@ class Program:
     """A `jax.jit` function that serves one set of shapes and dtypes."""
 
     run: Any
-    equations: int
     weight: int
     last_used: int
 
@@ -74,7 +73,7 @@ def get_program(
     # JAX reuses this trace when the program is called.
     equations = _count_equations(run.trace(*leaves).jaxpr)
     weight = _BASE_WEIGHT + equations * _DERIVATIVE_GROWTH**transformations.order
-    return _add(key, Program(run, equations, weight, next(_clock)))
+    return _add(key, Program(run, weight, next(_clock)))
 
 
 def _add(key: Hashable, program: Program) -> Program:
@@ -90,16 +89,8 @@ def _add(key: Hashable, program: Program) -> Program:
 
 
 def _count_equations(jaxpr: Any) -> int:
-    """The equations of a jaxpr, with those of its loops, branches and calls.
-
-    A primitive that stands for a whole computation states its size as `inner_equations`.
-    """
-    return sum(
-        1
-        + equation.params.get("inner_equations", 0)
-        + sum(map(_count_equations, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+    """The equations of a jaxpr, with those of its loops, branches and calls."""
+    return sum(1 + sum(map(_count_equations, jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
 
 
 def transformations_of(leaves: Sequence[Any]) -> Transformations:
