@@ -4,6 +4,8 @@ Each gives back a harmless stand-in for a bad array, so that no NaN reaches the 
 parameter that a failed member of a batch shares with the others.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -36,6 +38,7 @@ def covariance(
     """Check for a covariance, whatever the units of its rows, and make it exactly symmetric."""
     n, stack = array.shape[-1], array.shape[:-2]
     small = n <= tuning.UNROLLED_PIVOTS
+    cholesky = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
 
     def faults(matrices: Array) -> list[Array]:
         # Small matrices are factored in lanes; large ones stay as LAPACK wants them.
@@ -46,12 +49,7 @@ def covariance(
         if not definite:
             empty = (C == 0).all(-2, keepdims=True)
             even += identity * jnp.where(empty, 1, eps(C) ** 0.5 * variances)
-        if small:
-            pivots = whiten(even)[1]
-        else:
-            pivots = diagonal(
-                lax.linalg.cholesky(even[..., 0].mT, symmetrize_input=False)[..., None]
-            )
+        pivots = whiten(even)[1] if small else diagonal(cholesky(even[..., 0].mT)[..., None])
         anywhere = lambda bad: bad.any((-3, -2)).ravel()  # noqa: E731
         skew = anywhere(skew) & ~anywhere(variances < 0)
         return [anywhere(~jnp.isfinite(C)), skew, anywhere(~(pivots > 0))]

@@ -74,9 +74,8 @@ def squares(a: Matrix) -> Matrix:
 def join(parts: list[Matrix], axis: int = -2) -> Matrix:
     """Matrices side by side (or stacked, with axis -3), broadcast over time and lanes."""
     *stack, lanes = jnp.broadcast_shapes(*(a.shape[:-3] + a.shape[-1:] for a in parts))
-    return jnp.concatenate(
-        [jnp.broadcast_to(a, (*stack, *a.shape[-3:-1], lanes)) for a in parts], axis
-    )
+    parts = [jnp.broadcast_to(a, (*stack, *a.shape[-3:-1], lanes)) for a in parts]
+    return jnp.concatenate(parts, axis)
 
 
 def in_lapack_layout(function: Callable[..., Array], *matrices: Matrix) -> Matrix:
@@ -193,11 +192,7 @@ def triangularize(
 
 def compress(rows: Matrix) -> Matrix:
     """L, square and lower triangular, with L L' = rows rows'. It has no derivative."""
-    rows, n = lax.stop_gradient(rows), rows.shape[-3]
-    if rows.ndim > 3 or rows.shape[-1] > 1 or not tuning.should_call_lapack(n):
-        return triangularize(rows, n).L
-    L = jnp.linalg.qr(rows[..., 0].T, "r").T
-    return (L * jnp.where(L.diagonal() < 0, -1, 1))[..., None]
+    return triangularize(lax.stop_gradient(rows), rows.shape[-3]).L
 
 
 @jax.jit

@@ -58,7 +58,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         with _allow(dtype):
             program = get_program(pinned, (structure, dtype, static), leaves)
-            return jax.tree.map(_to_numpy, program.run(*leaves))
+            return jax.tree.map(lambda a: np.asarray(a)[()], program.run(*leaves))
 
     return call
 
@@ -117,10 +117,6 @@ def cast(tree: T, dtype: Any) -> T:
         return jnp.asarray(leaf, dtype)
 
     return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Exact))
-
-
-def _to_numpy(array: jax.Array) -> Any:
-    return np.asarray(array)[()]
 
 
 def as_key(key: Any) -> jax.Array:

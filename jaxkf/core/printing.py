@@ -21,10 +21,8 @@ class Record(eqx.Module):
         return {name: getattr(self, name) for name in fields}
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in self._shown().items() if value is not None}
-        return _listed(
-            f"{type(self).__name__}(", [_entry(f"{k}=", v) for k, v in shown.items()], ")"
-        )
+        entries = [_entry(f"{k}=", v) for k, v in self._shown().items() if v is not None]
+        return _listed(f"{type(self).__name__}(", entries, ")")
 
 
 def _listed(opening: str, entries: list[str], closing: str) -> str:

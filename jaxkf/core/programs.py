@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
+from jax.core import Tracer
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import DynamicJaxprTracer
@@ -101,25 +101,22 @@ def transformations_of(leaves: Sequence[Any]) -> Transformations:
     all batch sizes would pile up behind one entry of the store. To tell them apart, the tracers
     go through a primitive that computes nothing, and whose rules write down what they are given.
     """
-    log = _Log()
+    log = _Log([], 0)
     _send_probe(leaves, log, 0)
     return Transformations(tuple(log.signature), log.order)
 
 
+@dataclasses.dataclass(eq=False)
 class _Log:
     """What the probe's rules have seen. It is hashable, as a primitive's parameter must be."""
 
-    def __init__(self) -> None:
-        self.signature: list[Hashable] = []
-        self.order = 0
+    signature: list[Hashable]
+    order: int
 
 
 def _send_probe(values: Sequence[Any], log: _Log, order: int) -> None:
     # A `jit` would copy the probe into the caller's jaxpr, and it owns what it compiles anyway.
-    traced = tuple(
-        isinstance(value, jax.core.Tracer) and not isinstance(value, DynamicJaxprTracer)
-        for value in values
-    )
+    traced = tuple(isinstance(a, Tracer) and not isinstance(a, DynamicJaxprTracer) for a in values)
     if any(traced):
         log.signature.append(traced)
         _probe.bind(*itertools.compress(values, traced), log=log, order=order)

@@ -48,9 +48,8 @@ def checked(q: Array, name: str) -> tuple[Array, Status]:
 def multiply(p: Array, q: Array) -> Array:
     """The rotation q, and then p."""
     u, a, v, b = p[..., :3], p[..., 3:], q[..., :3], q[..., 3:]
-    return jnp.concatenate(
-        [a * v + b * u + jnp.cross(u, v), a * b - jnp.vecdot(u, v)[..., None]], -1
-    )
+    vector, scalar = a * v + b * u + jnp.cross(u, v), a * b - jnp.vecdot(u, v)[..., None]
+    return jnp.concatenate([vector, scalar], -1)
 
 
 def inverse(q: Array) -> Array:

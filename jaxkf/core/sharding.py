@@ -23,11 +23,9 @@ def shard_count(rows: int) -> int:
 
 def to_host(array: Any) -> np.ndarray:
     """A small array in NumPy, even if other processes hold parts of it."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
+    if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
 
 
 def with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:

@@ -145,9 +145,8 @@ def _source(leaf: Any) -> Any:
 
 def _copied(array: Any, dtype: Any) -> Any:
     """A copy in NumPy and in the working dtype, so that it has no say in the precision."""
-    if isinstance(array, jax.core.Tracer) or jnp.issubdtype(
-        jnp.result_type(array), jax.dtypes.prng_key
-    ):
+    is_key = jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key)
+    if is_key or isinstance(array, jax.core.Tracer):
         return array
     return np.array(array, dtype if jnp.issubdtype(np.asarray(array).dtype, jnp.floating) else None)
 

@@ -236,7 +236,7 @@ def first_failure(*statuses: Status) -> Status:
     return Status(code)
 
 
-def together(*checked: tuple[Array, Status]) -> tuple[list[Array], Status]:
+def together(*checked: tuple[Any, Status]) -> tuple[list[Any], Status]:
     """The arrays that some checks gave back, and their first failure."""
     return [array for array, _ in checked], first_failure(*(status for _, status in checked))
 

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
@@ -84,38 +82,13 @@ def refuse_derivative(tree: T, message: str) -> T:
 def only_if(needed: Bool[Array, ""], change: Callable[[T], T], values: T) -> T:
     """The values, changed if needed. They have no derivative."""
     # Unlike a `cond`, a loop copies nothing when it is skipped, and is skipped under `vmap` too.
-    return lax.while_loop(
-        lambda state: state[0],
-        lambda state: (jnp.array(False), change(state[1])),
-        lax.stop_gradient((needed, values)),
-    )[1]
+    start = lax.stop_gradient((needed, values))
+    return lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), change(s[1])), start)[1]
 
 
-def repair(values: T, needed: Bool[Array, ""], function: Callable[..., T], *args: Any) -> T:
-    """The values, or if needed `function(*args)`, which gives the same ones more accurately.
-
-    The derivative is that of whichever is returned. `function` must close over no traced array.
-    """
-
-    def branch(values: T, needed: Array, args: Any) -> T:
-        repaired = lambda: select(needed, function(*args), values)  # noqa: E731
-        return lax.cond(any_member(needed), repaired, lambda: values)
-
-    # A loop that is skipped costs less than a branch, but only the branch has a derivative.
-    @jax.custom_jvp
-    def loop(values: T, needed: Array, args: Any) -> T:
-        args = lax.stop_gradient(args)
-        return with_derivative(only_if(needed, lambda _: function(*args), values), values)
-
-    def rule(primals: Any, tangents: Any) -> tuple[T, T]:
-        # Arrays that do not move are held fixed, so that no derivative is compiled for them.
-        moves = jax.tree.map(lambda tangent: type(tangent) is not SymbolicZero, tangents)
-        moving, fixed = eqx.partition(primals, moves)
-        of_moving = lambda moving: branch(*eqx.combine(moving, fixed))  # noqa: E731
-        return jax.jvp(of_moving, (moving,), (eqx.filter(tangents, moves),))
-
-    loop.defjvp(rule, symbolic_zeros=True)
-    return loop(values, needed, args)
+def repair(values: T, needed: Bool[Array, ""], function: Callable[[], T]) -> T:
+    """The values, or if needed `function()`, which gives the same ones more accurately."""
+    return lax.cond(any_member(needed), lambda: select(needed, function(), values), lambda: values)
 
 
 def with_derivative(values: T, like: T) -> T:

@@ -24,11 +24,10 @@ class Timeline(NamedTuple):
     def following(self, steps: int, times: Any = None) -> "Timeline":
         """The timeline of a forecast: the steps after each series' own end, or the given times."""
         given = None if times is None or self.indexes[0] is None else as_index(times)
-        indexes = (
-            following(index, steps) if given is None and index is not None else given
-            for index in self.indexes
+        ahead = (
+            given if a is None or given is not None else following(a, steps) for a in self.indexes
         )
-        return Timeline(tuple(indexes), (steps,) * len(self.lengths))
+        return Timeline(tuple(ahead), (steps,) * len(self.lengths))
 
     def rows_after(self, table: Any) -> int:
         """How many rows of a table are dated after the series end; all, if that is unknown."""

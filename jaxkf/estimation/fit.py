@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxkf.core import limits, tuning
-from jaxkf.core.limits import check_count
 from jaxkf.core.precision import as_key, transformed
 from jaxkf.core.sharding import is_sharded, to_host
 from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
@@ -76,9 +75,9 @@ def fit(
         raise ValueError("batch_size needs an optimizer, and n_starts is for the default search.")
     spec = as_spec(spec, free, params)
     settings = _settings(0.1 if tol is None and optimizer is not None else tol, max_iter)
-    starts = check_count(n_starts, "n_starts", most=limits.STARTS)
+    starts = limits.check_count(n_starts, "n_starts", most=limits.STARTS)
     key = None if key is None else as_key(key)
-    batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
+    batch_size = None if batch_size is None else limits.check_count(batch_size, "batch_size")
     result = _estimate(spec, z, inputs, method, settings, starts, key, optimizer, batch_size)
     raise_failure(result.status, throw)
     if throw and not transformed():
@@ -134,7 +133,7 @@ def fit_each(
 
 
 def _settings(tol: float | None, max_iter: int) -> Settings:
-    limit = np.asarray(check_count(max_iter, "max_iter"), float)
+    limit = np.asarray(limits.check_count(max_iter, "max_iter"), float)
     return Settings(None if tol is None else non_negative(tol, "tol"), limit, np.asarray(np.inf))
 
 

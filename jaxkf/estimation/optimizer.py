@@ -113,9 +113,8 @@ def _train(task: Task, start: _Training, key: Any, end: Any, *, optimizer: Optim
         moved = optax.apply_updates(now.params, updates)
         moved = jax.tree.map(_restore_fixed, moved, now.params, is_leaf=is_parameter)
         # After an invalid model, go halfway back to the last valid one.
-        halfway = jax.tree.map(
-            lambda a, b: jnp.where(jnp.isfinite(a), (a + b) / 2, b), now.params, now.last_valid
-        )
+        pair = now.params, now.last_valid
+        halfway = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), (a + b) / 2, b), *pair)
         onward, back = (moved, now.params, optax_state), (halfway, now.last_valid, now.optax_state)
         return _Training(*select(jnp.isfinite(value), onward, back), now.steps + 1)
 

@@ -10,7 +10,6 @@ import paramax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxkf.core import limits
-from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.ownership import owned
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, raise_failure
@@ -136,7 +135,7 @@ class FitResult(Record):
         Returns:
             The `statistic` and its `p_value`, each (..., m). A small p-value means autocorrelation.
         """
-        lags = check_count(lags, "lags", most=max(self._task.data.z.shape[1] - 1, 10))
+        lags = limits.check_count(lags, "lags", most=max(self._task.data.z.shape[1] - 1, 10))
         fitted = self._spec.count_arma_terms(lags)
         if lags <= fitted:
             raise ValueError(f"lags must be more than the model's {fitted} ARMA terms; got {lags}.")
@@ -186,9 +185,9 @@ class FitResult(Record):
         timeline = data.timeline(labels)
         if steps is None and given:
             steps = len(times) if times is not None else timeline.rows_after(regressors)
-        steps = check_count(steps, "steps", most=limits.STEPS)
+        steps = limits.check_count(steps, "steps", most=limits.STEPS)
         n, m = (self.model.A.shape or (1,))[-1], data.z.shape[-1]
-        check_size(len(data.z) * steps * (n * n + n + m * m + m), f"steps={steps}")
+        limits.check_size(len(data.z) * steps * (n * n + n + m * m + m), f"steps={steps}")
         ahead = timeline.following(steps, times)
         if inputs is not None:
             index = labels.index if data.mode == "one" else None

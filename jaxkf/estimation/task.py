@@ -152,11 +152,8 @@ def _random_starts(key: Array, x: Array, tree: Any, count: int) -> Float[Array, 
 @compiled
 def begin(task: Task, key: Any, *, starts: int, with_optax: bool) -> tuple[Search, StateSpaceModel]:
     """Make a search for each starting point of each estimate. Also give the starting model."""
-    task = refuse_derivative(
-        task,
-        "fit has no derivative. Differentiate log_likelihood instead, or pass fit its inputs "
-        "through jax.lax.stop_gradient.",
-    )
+    remedy = "Differentiate log_likelihood instead, or pass fit its inputs through stop_gradient."
+    task = refuse_derivative(task, f"fit has no derivative. {remedy}")
 
     def one(task: Task) -> tuple[Search, StateSpaceModel]:
         z, tree = task.data.z, task.initial_params()

@@ -8,14 +8,14 @@ pass is right at singular Q, R and P0.
 """
 
 import abc
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from jaxkf.core.linalg import Matrix, mm, tr
+from jaxkf.kalman import diffuse
 from jaxkf.kalman.problem import Steps
-from jaxkf.kalman.solvers.interface import Factors, History, Means, Query, Recursion
+from jaxkf.kalman.solvers.interface import Factors, Halves, History, Means, Query, Recursion
 from jaxkf.kalman.step import Cov, Gain, Moments
 
 
@@ -58,17 +58,15 @@ class TwoPassQuery(Query):
         """The answer, given the part from N, the whitened innovations and the smoothed means."""
 
     def backward(
-        self,
-        solver: Recursion,
-        steps: Steps,
-        start: Moments,
-        history: History,
-        columns: Callable[[Matrix], Matrix] = lambda mean: mean,
+        self, solver: Recursion, steps: Steps, start: Moments, history: History, basis: Any = None
     ) -> tuple[Moments, Any]:
         """r and N before the first step, and the answers of `from_r`.
 
-        `columns` may change the basis of the means' diffuse columns.
+        If `basis` is the posterior of the diffuse states, the means are `diffuse.mixed` by it.
         """
+
+        def columns(mean: Matrix) -> Matrix:
+            return mean if basis is None else diffuse.mixed(mean, basis)
 
         def covariances(N: Cov, block: tuple[Steps, Kept, Means]) -> tuple[Cov, Any]:
             now, kept, _ = block
@@ -80,11 +78,10 @@ class TwoPassQuery(Query):
         def means(r: Matrix, block: tuple[Steps, Any, Means], table: Any) -> tuple[Matrix, Any]:
             (now, _, forward), (factors, AP, part) = block, table
             e = columns(forward.e)
-            first, each = solver.recur(
-                factors.F, mm(tr(now.H), mm(tr(factors.V), e)), r, reverse=True
-            )
+            score = mm(tr(now.H), mm(tr(factors.V), e))
+            first, each = solver.recur(factors.F, score, r, reverse=True)
             smoothed = None if AP is None else columns(forward.filtered) + tr(mm(tr(each), AP))
             return first, self.from_r(Backward(now, factors, AP), part, each, e, smoothed)
 
         ends = Moments(jnp.zeros_like(start.x), Cov(jnp.zeros_like(start.P.cov)))
-        return solver.backward(covariances, means, ends, steps, history, self.keep)
+        return solver.backward(Halves(covariances, means, ends), steps, history, self.keep)

@@ -92,10 +92,8 @@ def _filter(model: StateSpaceModel, z: Array, *, method: Method, resolution: flo
     error = diffuse.marginal(innovation(run.predicted[0], H, steps.y), run.C, before, scales, H)
     error = Gaussian(jnp.where(steps.observed[..., 0, 0] > 0, error.mean, jnp.nan), error.cov)
     status, value = problem.judge(likelihood, resolution), likelihood.value.reshape(())
-    result = FilterResult(
-        filtered.mean, filtered.cov, predicted, error, run.K[..., 0], value, status
-    )
-    return nan_unless(status.ok, result)
+    moments = filtered.mean, filtered.cov, predicted, error
+    return nan_unless(status.ok, FilterResult(*moments, run.K[..., 0], value, status))
 
 
 class FilterPass(NamedTuple):
@@ -125,9 +123,8 @@ class Filter(Query):
             running = _, after = _running_posteriors(solver, means.e)
             # A measurement moves the state through its estimate of δ, too.
             K -= mm(diffuse.added_covariance(*(diffuse.mixed(a, after) for a in (x, means.e))), V)
-        return likelihood, FilterPass(
-            posterior, running, (means.predicted, predicted), (x, P), C, K
-        )
+        moments = (means.predicted, predicted), (x, P)
+        return likelihood, FilterPass(posterior, running, *moments, C, K)
 
     def through_collapse(self, collapse: Collapse, solve: Callable[[Query], Answer]) -> Answer:
         (likelihood, run), wide = solve(self), dense(collapse.wide)

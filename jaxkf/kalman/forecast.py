@@ -68,15 +68,9 @@ def forecast(
 
 
 def forecast_from(
-    model: StateSpaceModel,
-    z: Array,
-    end: Array | None,
-    *,
-    steps: int,
-    method: Method,
-    resolution: float,
+    model: StateSpaceModel, z: Array, end: Any, *, steps: int, method: Method, resolution: float
 ) -> Forecast:
-    """The forecast from row `end` on, where the rows after that are padding."""
+    """The forecast from row `end` on, where the rows after that are padding. None stands for T."""
     T, m = series_shape(z, sizes(model).m)
     check_steps(model, T + steps, f"{T} measured and {steps} future steps")
     z = jnp.pad(z.reshape(T, m), ((0, steps), (0, 0)), constant_values=jnp.nan)

@@ -13,11 +13,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxkf.core.linalg import Matrix, eye, mm, symmetric, tr
-from jaxkf.kalman import diffuse
 from jaxkf.kalman.backward import Backward, Kept, TwoPassQuery
 from jaxkf.kalman.matrices import varies
 from jaxkf.kalman.problem import Likelihood, Steps
-from jaxkf.kalman.recurrences import lanes_of
 from jaxkf.kalman.solvers.collapsed import Collapse
 from jaxkf.kalman.solvers.interface import Answer, Query, Recursion
 from jaxkf.kalman.step import Cov, Gain, Moments
@@ -42,8 +40,7 @@ class Gradient(TwoPassQuery):
         if not self.wanted:
             return likelihood, {}
         # In this basis, a product of two means that sums over their columns integrates δ out.
-        mixed = lambda mean: diffuse.mixed(mean, posterior)  # noqa: E731
-        (r, N), terms = self.backward(solver, steps, start, history, mixed)
+        (r, N), terms = self.backward(solver, steps, start, history, posterior)
         arrays = differentiable(steps, start)
         gradient = {name: a if varies(arrays[name]) else a.sum(0) for name, a in terms.items()}
         return likelihood, gradient | self._only_wanted(
@@ -82,9 +79,8 @@ class Gradient(TwoPassQuery):
         if not self.wanted & {"H", "R", "y"}:
             return solve(self)
         likelihood, narrow = solve(Gradient(self.wanted - {"R"} | {"H", "y"}))
-        H, variances, y = collapse.pull_back(
-            (narrow["H"], narrow["y"], jnp.ones_like(collapse.constant))
-        )
+        slopes = narrow["H"], narrow["y"], jnp.ones_like(collapse.constant)
+        H, variances, y = collapse.pull_back(slopes)
         wide = narrow | {"H": H, "R": variances * eye(variances.shape[-3], y), "y": y}
         return likelihood, {name: wide[name] for name in self.wanted}
 
@@ -96,17 +92,10 @@ def _outer(a: Matrix, b: Matrix, like: Matrix) -> Matrix:
     """a b' at each step if `like` varies in time, and else its sum over the steps."""
     if varies(like):
         return mm(a, tr(b))
-    if lanes_of(a, b) > 1:
-        return mm(tr(jnp.moveaxis(a, 2, 0)), jnp.moveaxis(b, 2, 0)).sum(0, keepdims=True)
-    # For one series, one long product is fastest.
-    flat = lambda a: jnp.swapaxes(a, 1, 2).reshape(-1, a.shape[1], a.shape[3])  # noqa: E731
-    return mm(tr(flat(a)), flat(b))[None]
+    # With the columns first, the product's inner axis runs over the steps.
+    return mm(tr(jnp.moveaxis(a, 2, 0)), jnp.moveaxis(b, 2, 0)).sum(0, keepdims=True)
 
 
 def _total(a: Matrix, like: Matrix) -> Matrix:
     """a at each step if `like` varies in time, and else its sum over the steps."""
-    if varies(like):
-        return a
-    # As a product, since XLA:CPU sums along a leading axis several times more slowly.
-    ones = jnp.ones((1, len(a), 1), a.dtype)
-    return mm(ones, a.reshape(len(a), -1, a.shape[-1])).reshape(1, *a.shape[1:])
+    return a if varies(like) else a.sum(0, keepdims=True)

@@ -236,9 +236,7 @@ def sizes(model: StateSpaceModel) -> Sizes:
     fits = ((n, n), (n, w), (w, w), (n,), (m, n), (m, u), (u, u), (m,), (n,), (n, n))
     for name, fit in zip(ARRAYS, fits, strict=True):
         if name in shapes and shapes[name][-rank(name) :] != fit:
-            scalar = (
-                not isinstance(values[name], Diagonal | Structured) and np.ndim(values[name]) == 0
-            )
+            scalar = getattr(values[name], "shape", None) == ()
             got = "a scalar, which has size 1" if scalar else f"shape {shapes[name]}"
             raise ValueError(
                 f"{name} must have shape {fit} at each step, in a model of {n} states and {m} "

@@ -225,9 +225,8 @@ def _measure(
     identity = eye(len(x), x)
     floor = rounding_floor(P, identity, identity - mm(gain.K, H), observed)
     accuracy = Accuracy(gain.pivots, jnp.maximum(floor, before.floor), jnp.zeros_like(z))
-    status = _failed_here(
-        before, status, z_status, diagnose(accuracy, e, H, z, observed, resolution)
-    )
+    rounding_status = diagnose(accuracy, e, H, z, observed, resolution)
+    status = _failed_here(before, status, z_status, rounding_status)
     term = before.carry + step.log_likelihood(gain.pivots, observed, residuals)
     total = before.total + term
     sums = information, accuracy.floor, total, term - (total - before.total)

@@ -107,8 +107,6 @@ def unpack(state: OnlineState, like: Array) -> OnlineInternals:
         given = lax.stop_gradient((P, root))
         root = lax.cond(state._codes[-1], lambda P, S: S, lambda P, S: square_root(P), *given)
     moments = Moments(x, Cov(P, root if needs_roots(like) else None))
-    scales, sums = (
-        diffuse.Scales(scale, np.array(state._diffuse)),
-        (information, floor, total, carry),
-    )
+    scales = diffuse.Scales(scale, np.array(state._diffuse))
+    sums = information, floor, total, carry
     return OnlineInternals(moments, scales, *sums, state.status, state.step, state._at)

@@ -72,6 +72,5 @@ def make_diffuse(moments: Moments, scales: Scales) -> Moments:
     identity = eye(len(x), x)
     columns = identity[:, np.flatnonzero(mask)]
     root = scale * columns
-    return Moments(
-        join([columns, x]), predict_covariance(P, identity, Cov(mm(root, tr(root)), root))
-    )
+    P = predict_covariance(P, identity, Cov(mm(root, tr(root)), root))
+    return Moments(join([columns, x]), P)

@@ -13,6 +13,7 @@ from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import check_even, check_order
 from jaxkf.kalman import diffuse
 from jaxkf.kalman.accuracy import Accuracy, diagnose
+from jaxkf.kalman.diffuse import Scales
 from jaxkf.kalman.matrices import dense
 from jaxkf.kalman.model import (
     MEASUREMENT,
@@ -38,7 +39,7 @@ class System(NamedTuple):
     measurement: Affine
     prior: Moments
     """Without the diffuse states."""
-    scales: diffuse.Scales
+    scales: Scales
     status: Status
 
     @staticmethod
@@ -51,9 +52,7 @@ class System(NamedTuple):
         mask = prior_of(model).masks(len(prior.x))[0]
         scale = natural_scale(transition, measurement) if mask.any() else jnp.zeros_like(prior.x)
         status = in_steps(first_failure(transition_status, measurement_status, prior_status))
-        return System(
-            transition, first, onward, measurement, prior, diffuse.Scales(scale, mask), status
-        )
+        return System(transition, first, onward, measurement, prior, Scales(scale, mask), status)
 
 
 class Steps(NamedTuple):
@@ -114,10 +113,8 @@ class Problem(NamedTuple):
         m = check_steps(model, len(z) if z.ndim else 0, f"z of shape {z.shape}").m
         z, observed, z_status = checked_measurements(z.reshape(*series_shape(z, m), 1, 1))
         system = System.of(model, roots or needs_roots(z))
-        start = (
-            predict(system.prior, system.first) if prior_of(model).at == "before" else system.prior
-        )
-        start = make_diffuse(start, system.scales)
+        prior, early = system.prior, prior_of(model).at == "before"
+        start = make_diffuse(predict(prior, system.first) if early else prior, system.scales)
         H, d, R = system.measurement
         steps = Steps(*system.onward, H, R, observed * (z - d), observed)
         return Problem(steps, start, system, z, first_failure(system.status, z_status))
@@ -126,9 +123,8 @@ class Problem(NamedTuple):
         """The status after a forward pass, for data whose relative rounding is `resolution`."""
         H, observed = dense(self.steps.H), self.steps.observed
         status = diagnose(likelihood.accuracy, likelihood.e, H, self.z, observed, resolution)
-        return first_failure(
-            self.status, status, failure(Cause.COLLINEAR, likelihood.collinear.any())
-        )
+        collinear = failure(Cause.COLLINEAR, likelihood.collinear.any())
+        return first_failure(self.status, status, collinear)
 
 
 def as_measurements(z: Any) -> tuple[Any, float]:

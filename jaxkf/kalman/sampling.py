@@ -90,9 +90,8 @@ def sample_posterior(
     z, resolution = as_series(model, z)
     samples = None if samples is None else check_count(samples, "samples", most=limits.DRAWS)
     check_size((samples or 0) * math.prod(z.shape[:1]) * sizes(model).n, f"samples={samples}")
-    return value_or_raise(
-        _sample(model, z, as_key(key), samples=samples, method=method, resolution=resolution), throw
-    )
+    paths = _sample(model, z, as_key(key), samples=samples, method=method, resolution=resolution)
+    return value_or_raise(paths, throw)
 
 
 def _draw(key: Array, cov: Matrix, *steps: int) -> Matrix:

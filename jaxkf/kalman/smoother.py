@@ -4,6 +4,7 @@ With the filtered x and P, the smoothed mean is x + P A' r and its covariance P 
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -74,8 +75,8 @@ def smooth(
     problem = Problem.of(model, z)
     likelihood, answer = solve(problem.steps, problem.start, query=Smoother(), method=method)
     (posterior, moments, cancelled), scales = answer, problem.system.scales
-    mix = posterior.mix
-    x, P, cross, mix = repair((*moments, mix), cancelled.any(), _by_roots, model, z, mix)
+    by_roots = functools.partial(_by_roots, model, z, posterior.mix)
+    x, P, cross, mix = repair((*moments, posterior.mix), cancelled.any(), by_roots)
     posterior, cross = posterior._replace(mix=mix), cross[:-1]
     states = diffuse.marginal(x, P, posterior, scales)
     if scales.diffuse.any():

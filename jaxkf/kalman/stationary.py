@@ -17,10 +17,8 @@ def _power_sum(A: Matrix, C: Matrix, both_sides: bool) -> tuple[Matrix, Matrix]:
         moved = mm(power, X, tr(power)) if both_sides else mm(power, X)
         return k + 1, X + moved, mm(power, power)
 
-    _, X, power = lax.while_loop(
-        lambda state: (state[0] < most) & (state[2] != 0).any(), double, (jnp.int32(0), C, A)
-    )
-    return X, power
+    start = jnp.int32(0), C, A
+    return lax.while_loop(lambda s: (s[0] < most) & (s[2] != 0).any(), double, start)[1:]
 
 
 def _solve(A: Matrix, C: Matrix, both_sides: bool) -> Matrix:

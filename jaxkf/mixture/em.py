@@ -13,12 +13,7 @@ from jaxkf.core import limits
 from jaxkf.core.fast_primal import sequential_vmap
 from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import as_key, compiled, transformed
-from jaxkf.core.status import (
-    ConvergenceWarning,
-    Status,
-    raise_failure,
-    value_or_raise,
-)
+from jaxkf.core.status import ConvergenceWarning, Status, raise_failure, value_or_raise
 from jaxkf.core.transforms import refuse_derivative
 from jaxkf.data.arrays import non_negative
 from jaxkf.mixture import loop, streamed

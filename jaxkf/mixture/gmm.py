@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks, tuning
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, first_failure, nan_unless, value_or_raise
+from jaxkf.core.status import Status, first_failure, nan_unless, together, value_or_raise
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.mixture.base import Mixture, over_stack
 from jaxkf.mixture.frames import Frames, check_frame_count, product
@@ -145,10 +145,9 @@ def _transform(gmm: GMM, matrix: Array, offset: Array | None) -> tuple[GMM, Stat
     offset = jnp.zeros(len(matrix), matrix.dtype) if offset is None else offset
     if offset.shape != matrix.shape[:1]:
         raise ValueError(f"offset must have shape {matrix.shape[:1]}; got {offset.shape}.")
-    gmm, status = gmm._checked(definite=False)
-    matrix, matrix_status = checks.finite(matrix, "matrix")
-    offset, offset_status = checks.finite(offset, "offset")
-    status, covs = first_failure(status, matrix_status, offset_status), matrix @ gmm.covs @ matrix.T
+    given = checks.finite(matrix, "matrix"), checks.finite(offset, "offset")
+    (gmm, matrix, offset), status = together(gmm._checked(definite=False), *given)
+    covs = matrix @ gmm.covs @ matrix.T
     gmm = GMM(gmm.weights, gmm.means @ matrix.T + offset, (covs + covs.mT) / 2)
     return nan_unless(status.ok, gmm), status
 

@@ -57,10 +57,9 @@ def _regressions(gmm: Any, inputs: tuple[int, ...]) -> tuple[Regressions, Status
     log_det = jnp.log(jnp.where(pivots > 0, pivots, 1)).sum((1, 2))
     log_peaks = log_weights(lanes(gmm.weights)) - 0.5 * log_det
     rest = symmetric(covs[:, outputs][:, :, outputs] - mm(slope, tr(slope)))
-    status = failure(Cause.NOT_DEFINITE, ~(pivots > 0), "covs")
-    return Regressions(
-        log_peaks, means[:, given], whitening, means[:, outputs], slope, rest
-    ), status
+
+    fits = Regressions(log_peaks, means[:, given], whitening, means[:, outputs], slope, rest)
+    return fits, failure(Cause.NOT_DEFINITE, ~(pivots > 0), "covs")
 
 
 @compiled

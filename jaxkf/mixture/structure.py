@@ -110,9 +110,7 @@ class CovarianceStructure(Record):
     def _m_step(self, statistics: Statistics, ridge: Ridge) -> Self:
         """The M-step. A component that has lost all its samples keeps its parameters."""
         pairs = zip(self._maximize(statistics, ridge), jax.tree.leaves(self)[1:], strict=True)
-        arrays = [
-            stats.unless_empty(statistics.mass, a.reshape(old.shape), old) for a, old in pairs
-        ]
+        arrays = [stats.unless_empty(statistics.mass, a.reshape(b.shape), b) for a, b in pairs]
         return type(self)(stats.mixing_weights(statistics.mass), *arrays)
 
     def _refit(self, partition: Partition, samples: Samples, ridge: Ridge) -> Self:

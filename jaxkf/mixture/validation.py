@@ -22,10 +22,8 @@ def as_weights(weights: Any) -> Any:
 def with_shape(value: Any, name: str, axes: tuple[int | str, ...], fitting: str) -> Any:
     """The value as an array with these axes. A named axis may have any length but 0."""
     array = own_array(value, name)
-    if array.ndim != len(axes) or not all(
-        n == axis or (isinstance(axis, str) and n > 0)
-        for n, axis in zip(array.shape, axes, strict=True)
-    ):
+    ok = (n > 0 if isinstance(a, str) else n == a for n, a in zip(array.shape, axes, strict=True))
+    if array.ndim != len(axes) or not all(ok):
         fits = ", ".join(map(str, axes))
         raise ValueError(f"{name} must have shape ({fits}), to fit {fitting}; got {array.shape}.")
     return array

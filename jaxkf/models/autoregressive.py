@@ -112,10 +112,8 @@ class Sarima(Term):
         def padded(factor: Any, order: int) -> Array:
             return jnp.pad(jnp.asarray(factor, z.dtype), (0, order - len(factor)))
 
-        return [
-            {"ar": StationaryAR(padded(ar, p)), "ma": InvertibleMA(-padded(ma, q))}
-            for ar, ma in pairs
-        ]
+        starts = [(padded(ar, p), -padded(ma, q)) for ar, ma in pairs]
+        return [{"ar": StationaryAR(ar), "ma": InvertibleMA(ma)} for ar, ma in starts]
 
     def block(self, p: dict[str, Array]) -> Block:
         none = jnp.zeros(0, p["variance"].dtype)

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 
 from jaxkf.core import checks, limits
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import compiled
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure, nan_unless, raise_failure
@@ -138,8 +137,8 @@ class Skill(Record):
         refuse_other_order(self.columns, frames.columns, "frames.b")
         refuse_other_order(self.columns, via and via.columns, "via.value")
         steps = max(frames.steps, default=100) if steps is None else steps
-        steps = check_count(steps, "steps", 2, limits.STEPS)
-        check_size(steps * math.prod(self.spread.shape[-3:]), f"steps={steps}")
+        steps = limits.check_count(steps, "steps", 2, limits.STEPS)
+        limits.check_size(steps * math.prod(self.spread.shape[-3:]), f"steps={steps}")
         duration = self.duration if duration is None else as_array(duration, "duration")
         path = _reproduce(self, frames, via, duration, steps=steps)
         raise_failure(path.status, throw)

@@ -111,9 +111,8 @@ def bend(path: Gaussian, via: Via, layout: Layout) -> tuple[tuple[Array, Array],
     S, n, _ = path.cov.shape
     h, typical = 1 / (S - 1), path.cov.mean(0)
     # Pseudo-measurements of zero hold the bend near the path. Each point is merged into one.
-    pseudo = Gaussian(
-        jnp.zeros((S, n), typical.dtype), (path.cov + _LEAST * typical) * (_LENGTH / h)
-    )
+    noise = (path.cov + _LEAST * typical) * (_LENGTH / h)
+    pseudo = Gaussian(jnp.zeros((S, n), typical.dtype), noise)
 
     def merge(pseudo: Gaussian, point: tuple[Array, ...]) -> tuple[Gaussian, Array]:
         at, *measurement = point
@@ -122,14 +121,9 @@ def bend(path: Gaussian, via: Via, layout: Layout) -> tuple[tuple[Array, Array],
 
     pseudo, possible = lax.scan(merge, pseudo, points)
     blocks = lambda *rows: np.kron(rows, np.eye(n)).astype(typical.dtype)  # noqa: E731
-    model = StateSpaceModel(
-        A=blocks([1, 1], [0, 1]),
-        W=blocks([1], [1]),
-        Q=typical * (h / _LENGTH) ** 3,
-        H=blocks([1, 0]),
-        R=pseudo.cov,
-        P0="diffuse",
-    )
+    A, W, H = blocks([1, 1], [0, 1]), blocks([1], [1]), blocks([1, 0])
+    Q = typical * (h / _LENGTH) ** 3
+    model = StateSpaceModel(A=A, W=W, Q=Q, H=H, R=pseudo.cov, P0="diffuse")
     smoothed = kalman_smoother(model, pseudo.mean, method="sequential")
     status = first_failure(status, failure(Cause.CLASH, ~possible, "via.phase"), smoothed.status)
     return (layout.move(path.mean, smoothed.mean[:, :n]), _narrowed(path.cov, points)), status

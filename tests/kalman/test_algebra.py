@@ -9,7 +9,7 @@ from jax import lax
 import jaxkf as kf
 from jaxkf.core.linalg import mm
 from jaxkf.core.status import nan_unless
-from jaxkf.kalman.recurrences import prefixes
+from jaxkf.kalman.solvers.parallel import prefixes
 
 SHAPES = [
     ((3, 4, 1), (4, 2, 1)),

@@ -45,6 +45,16 @@ class History(NamedTuple):
     """Anything that the solver needs for its own backward pass."""
 
 
+class Halves(NamedTuple):
+    """A pass over time, as two functions of a block of steps, and the moments that it starts at."""
+
+    covariances: Callable[[Cov, Any], tuple[Cov, Any]]
+    """Takes P and a block. Gives the next P and a table, which depend on no measured value."""
+    means: Callable[[Matrix, Any, Any], tuple[Matrix, Any]]
+    """Takes x, a block and its table. Gives the next x and the block's outputs."""
+    start: Moments
+
+
 class Query(abc.ABC):
     """What is wanted of a solver."""
 
@@ -83,23 +93,15 @@ class Recursion(Solver):
     def forward(self, steps: Steps, start: Moments, keep: Keep) -> History:
         """Filter the series."""
 
-    def backward(
-        self,
-        covariances: Any,
-        means: Any,
-        ends: Moments,
-        steps: Steps,
-        history: History,
-        keep: Keep,
-    ) -> tuple[Moments, Any]:
-        """Run the two halves of `backward.py` from the last step to the first."""
-        N, table = covariances(ends.P, (steps, history.kept, history.means))
-        r, outputs = means(ends.x, (steps, history.kept, history.means), table)
+    def backward(self, halves: Halves, steps: Steps, history: History, keep: Keep) -> Any:
+        """Run the halves of `backward.py` in reverse. Gives the last r and N, and the outputs."""
+        block = steps, history.kept, history.means
+        N, table = halves.covariances(halves.start.P, block)
+        r, outputs = halves.means(halves.start.x, block, table)
         return Moments(r, N), outputs
 
-    def recur(self, F: Matrix, u: Matrix, x: Matrix, **options: bool) -> tuple[Matrix, Matrix]:
-        """Run the linear recurrence of `recurrences.recur`."""
-        return recurrences.recur(F, u, x, **options)
+    recur = staticmethod(recurrences.recur)
+    """Runs the linear recurrences of the means, and of r and N."""
 
     def accumulate(self, combine: Callable[[Any, Any], Any], nothing: Any, steps: Any) -> Any:
         """The total after each step, of a `combine` that is associative and starts at `nothing`."""
@@ -114,10 +116,8 @@ class Recursion(Solver):
 
 def prepared(steps: Steps, start: Moments) -> tuple[Steps, Moments]:
     """Dense steps, and a start with the lanes that each half of the recursion will have."""
-    x, P = start
-    return dense(steps), Moments(
-        widen(x, lanes_of(start, steps)), widen(P, lanes_of(P, steps.covariance_inputs))
-    )
+    P = widen(start.P, lanes_of(start.P, steps.covariance_inputs))
+    return dense(steps), Moments(widen(start.x, lanes_of(start, steps)), P)
 
 
 class Factors(NamedTuple):

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkf.core import tuning
 from jaxkf.core.linalg import (
     Matrix,
     diagonal,
@@ -20,12 +21,14 @@ from jaxkf.core.linalg import (
     tr,
 )
 from jaxkf.core.precision import eps
-from jaxkf.kalman import recurrences
+from jaxkf.core.transforms import select
 from jaxkf.kalman.matrices import varies
 from jaxkf.kalman.problem import Steps
-from jaxkf.kalman.recurrences import lanes_of, prefixes, shift, widen
+from jaxkf.kalman.recurrences import Ends, lanes_of, recur_once, shift, widen
 from jaxkf.kalman.solvers.interface import History, Keep, Recursion, assess
 from jaxkf.kalman.step import Cov, Gain, Moments, predict_covariance, update_covariance
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +51,49 @@ class Parallel(Recursion):
         failed = _covariances(*lax.stop_gradient((start.P, steps)))[-1].any()
         return lax.cond(failed, lambda: fallback.forward(steps, start, keep), parallel)
 
-    def recur(self, F: Matrix, u: Matrix, x: Matrix, **options: bool) -> tuple[Matrix, Matrix]:
-        return recurrences.recur(F, u, x, parallel=True, **options)
+    @staticmethod
+    def recur(F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False) -> Ends:
+        def compose(first: tuple[Matrix, Matrix], then: tuple[Matrix, Matrix]) -> Any:
+            F = mm(first[0], then[0]) if reverse else mm(then[0], first[0])
+            return F, recur_once(first[1], *then, reverse, both)
+
+        totals = prefixes(compose, (F, widen(u, lanes_of(F, u))), reverse)
+        after = recur_once(x, *totals, reverse, both)
+        return after[0 if reverse else -1], shift(after, x, reverse)
 
     def accumulate(self, combine: Callable[[Any, Any], Any], nothing: Any, steps: Any) -> Any:
         return prefixes(combine, combine(nothing, steps))
+
+
+def prefixes(combine: Callable[[T, T], T], steps: T, reverse: bool = False) -> T:
+    """What `lax.associative_scan` gives, from a program whose size does not grow with the steps.
+
+    Short runs of steps are combined side by side, and then their totals by doubling. `combine`
+    must be finite on zeros, which stand in where there is nothing to combine.
+    """
+    each, count = jax.tree.map, len(jax.tree.leaves(steps)[0])
+    run = tuning.PARALLEL_RUN
+    runs, order = -(-count // run), -1 if reverse else 1
+
+    def cut(a: Matrix) -> Matrix:
+        a = jnp.pad(a[::order], [(0, -count % run)] + [(0, 0)] * (a.ndim - 1))
+        return a.reshape(runs, run, *a.shape[1:]).swapaxes(0, 1)
+
+    def led_by(totals: T, distance: Any, partial: T) -> T:
+        """Each run's results, after the total of the run that lies `distance` before it."""
+        led = (jnp.arange(runs) >= distance)[:, None, None, None]
+        earlier = each(lambda a: jnp.where(led, a[jnp.arange(runs) - distance], 0), totals)
+        earlier = each(lambda a, like: jnp.broadcast_to(a, like.shape), earlier, partial)
+        return select(led, combine(earlier, partial), partial)
+
+    steps = each(cut, steps)
+    first, rest = each(lambda a: a[0], steps), each(lambda a: a[1:], steps)
+    totals, partial = lax.scan(lambda total, step: (combine(total, step), total), first, rest)
+    partial = each(lambda a, last: jnp.concatenate([a, last[None]]), partial, totals)
+    doublings = (runs - 1).bit_length()
+    totals = lax.fori_loop(0, doublings, lambda i, totals: led_by(totals, 1 << i, totals), totals)
+    partial = led_by(totals, 1, partial)
+    return each(lambda a: lax.collapse(a.swapaxes(0, 1), 0, 2)[:count][::order], partial)
 
 
 def _covariances(P: Cov, steps: Steps) -> tuple[Cov, Gain, Matrix]:

@@ -4,9 +4,8 @@ Each pass has a covariance half and a mean half. If the covariance half ended a 
 it, and the next block has the same matrices and gaps, its results are used again.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -24,6 +23,7 @@ from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import scan
 from jaxkf.kalman.solvers.interface import (
     Answer,
+    Halves,
     History,
     Keep,
     Query,
@@ -34,7 +34,7 @@ from jaxkf.kalman.solvers.interface import (
 from jaxkf.kalman.step import Cov, Gain, Moments, predict_covariance, update_covariance
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Steady(Recursion):
     """The sequential recursion, a block of steps at a time."""
 
@@ -49,10 +49,8 @@ class Steady(Recursion):
         steps, start = prepared(steps, start)
         (T, m, _, _), (n, _, lanes) = steps.y.shape, start.P.cov.shape
         size = T * query.history_size(n, m) * lanes * steps.y.dtype.itemsize
-        keeping, recomputing = (
-            functools.partial(query.answer, solver, steps, start)
-            for solver in (self, dataclasses.replace(self, checkpoints=True))
-        )
+        keeping = functools.partial(query.answer, self, steps, start)
+        recomputing = functools.partial(query.answer, replace(self, checkpoints=True), steps, start)
         if size > tuning.LARGE_HISTORY:
             return recomputing()
         if size > tuning.SMALL_HISTORY and self.reuse:
@@ -70,28 +68,20 @@ class Steady(Recursion):
             after, means = self.means(x, block, factors)
             return after, (accuracy, kept, means)
 
-        blocks = self._split(steps)
-        sweep = self._sweep(covariances, means, start, blocks, _same_gaps(blocks), len(steps.y))
+        blocks, halves = self._split(steps), Halves(covariances, means, start)
+        sweep = self._sweep(halves, blocks, _same_gaps(blocks), len(steps.y))
         return History(*sweep.outputs)._replace(private=((blocks, *sweep.blocks[1:]), sweep.reused))
 
-    def backward(
-        self,
-        covariances: Any,
-        means: Any,
-        ends: Moments,
-        steps: Steps,
-        history: History,
-        keep: Keep,
-    ) -> tuple[Moments, Any]:
+    def backward(self, halves: Halves, steps: Steps, history: History, keep: Keep) -> Any:
         def recomputed(N: Cov, block: Any) -> tuple[Cov, Any]:
             now, first, means = block
             kept = keep(*_covariances(jax.tree.map(lambda a: a[0], first), now)[1])
-            return covariances(N, (now, kept, means))
+            return halves.covariances(N, (now, kept, means))
 
-        (blocks, reused), half = history.private, recomputed if self.checkpoints else covariances
+        blocks, reused = history.private
+        chosen = halves._replace(covariances=recomputed) if self.checkpoints else halves
         # A block has the gains of the next one if the next one used them again.
-        repeats = jnp.roll(reused, -1)
-        return self._sweep(half, means, ends, blocks, repeats, len(steps.y), reverse=True)[:2]
+        return self._sweep(chosen, blocks, jnp.roll(reused, -1), len(steps.y), reverse=True)[:2]
 
     def _split(self, steps: Steps) -> Steps:
         """Each time axis as (blocks, length), padded with steps that measure nothing."""
@@ -103,23 +93,14 @@ class Steady(Recursion):
         return jax.tree.map(lambda a: split(a) if varies(a) else a, steps)
 
     def _sweep(
-        self,
-        covariances: Callable[[Cov, Any], tuple[Cov, Any]],
-        means: Callable[[Matrix, Any, Any], tuple[Matrix, Any]],
-        start: Moments,
-        blocks: Any,
-        repeats: Bool[Array, " blocks"],
-        T: int,
-        reverse: bool = False,
-    ) -> "_Sweep":
-        """Run both halves over the blocks of T steps.
+        self, halves: Halves, blocks: Any, repeats: Array, T: int, reverse: bool = False
+    ) -> Any:
+        """Run both halves over the blocks of T steps, and give a `_Sweep`.
 
-        `covariances(P, block)` gives the next P and a table, and `means(x, block, table)` the next
-        x and some outputs. `repeats` says which blocks give the covariance half the same input as
-        the one visited before.
+        `repeats` marks the blocks that give the covariance half the same input as the one before.
         """
         count, (varying, constant) = len(repeats), eqx.partition(blocks, varies)
-        covariances, means = jax.jit(covariances), jax.jit(means)
+        covariances, means, start = jax.jit(halves.covariances), jax.jit(halves.means), halves.start
 
         def visit(carry: Any, now: tuple[Array, Any, Array]) -> tuple[Any, Any]:
             (state, x, outputs), (index, block, repeat) = carry, now
