@@ -17,17 +17,6 @@ from jaxkf.mixture.frames import Frames
 from jaxkf.mixture.loop import EMResult
 from jaxkf.motion.skill import Path
 
-__all__ = [
-    "components",
-    "convergence",
-    "demonstrations",
-    "diagnostics",
-    "forecast",
-    "mixture",
-    "relevance",
-    "states",
-]
-
 
 def _new(*grid: int, **options: Any) -> Any:
     pyplot = importlib.import_module("matplotlib.pyplot")

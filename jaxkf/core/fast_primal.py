@@ -14,13 +14,12 @@ from typing import Any, TypeVar
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, partial_eval
 
 from jaxkf.core import tuning
 from jaxkf.core.programs import get_program
 from jaxkf.core.sharding import shard_count
-from jaxkf.core.transforms import map_chunks
+from jaxkf.core.transforms import define_primitive, map_chunks
 
 T = TypeVar("T")
 
@@ -56,7 +55,7 @@ def sequential_vmap(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _bind(primitive: Primitive, function: Any, args: Any, options: Any, **params: Any) -> Any:
+def _bind(primitive: Any, function: Any, args: Any, options: Any, **params: Any) -> Any:
     """The primitive holds the fast path's `jaxpr`, and the `task` to trace for other shapes."""
     leaves, structure = jax.tree.flatten(args)
     task = (function, structure, tuple(options.items()))
@@ -139,16 +138,6 @@ def _batch_as_loop(arrays: Any, axes: Any, *, batch_size: int, **params: Any) ->
     return results, [0] * len(results)
 
 
-def _define(name: str, batch: Callable[..., Any]) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(_evaluate)
-    primitive.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
-    mlir.register_lowering(primitive, mlir.lower_fun(_evaluate, multiple_results=True))
-    ad.primitive_jvps[primitive] = _differentiate
-    batching.primitive_batchers[primitive] = batch
-    return primitive
-
-
-_in_lanes = _define("jaxkf_fast_primal", _batch_in_lanes)
-_sequential_vmap = _define("jaxkf_sequential_vmap", _batch_as_loop)
+_rules = _evaluate, lambda *_, jaxpr, **__: jaxpr.out_avals, _differentiate
+_in_lanes = define_primitive("fast_primal", *_rules, _batch_in_lanes, many=True)
+_sequential_vmap = define_primitive("sequential_vmap", *_rules, _batch_as_loop, many=True)

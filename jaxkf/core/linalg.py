@@ -7,7 +7,7 @@ Small factorizations are array arithmetic, as a LAPACK call costs more than a wh
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -152,12 +152,7 @@ class Triangular(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=1, static_argnames=("unroll", "reveal_rank"))
 def triangularize(
-    rows: Matrix,
-    count: int,
-    tolerance: float | Array = 0.0,
-    *,
-    unroll: bool = False,
-    reveal_rank: bool = False,
+    rows: Matrix, count: int, tolerance: Any = 0.0, unroll: bool = False, reveal_rank: bool = False
 ) -> Triangular:
     """Modified Gram-Schmidt on the first `count` rows, carrying the others along.
 

@@ -11,11 +11,11 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 from jaxtyping import Array, Float, Shaped
 
 from jaxkf.core import tuning
+from jaxkf.core.transforms import define_primitive
 
 Matrix = Float[Array, "... _rows _columns _lanes"]
 
@@ -108,16 +108,14 @@ def _batch(arrays: Any, axes: Any, *, platform: str) -> tuple[Matrix, int]:
     return _product.bind(*(leading(*pair) for pair in pairs), platform=platform), 0
 
 
-_product = Primitive("jaxkf_product")
-_product.def_impl(_compute)
-_product.def_abstract_eval(
-    lambda a, b, platform: jax.core.ShapedArray(_shape(a, b), jnp.result_type(a.dtype, b.dtype))
-)
-mlir.register_lowering(_product, mlir.lower_fun(_compute, multiple_results=False))
+def _abstract(a: Any, b: Any, *, platform: str) -> Any:
+    return jax.core.ShapedArray(_shape(a, b), jnp.result_type(a.dtype, b.dtype))
+
+
+_product = define_primitive("product", _compute, _abstract, None, _batch, many=False)
 ad.defjvp(
     _product,
     lambda tangent, a, b, platform: _product.bind(tangent, b, platform=platform),
     lambda tangent, a, b, platform: _product.bind(a, tangent, platform=platform),
 )
 ad.primitive_transposes[_product] = _transpose
-batching.primitive_batchers[_product] = _batch

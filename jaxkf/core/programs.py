@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.core import Tracer
-from jax.extend.core import Primitive, jaxprs_in_params
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import ad
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from jaxkf.core import tuning
+from jaxkf.core.transforms import define_primitive
 
 # A program weighs as much as it has equations. This is what it weighs before the first.
 _BASE_WEIGHT = 100
@@ -137,10 +138,5 @@ def _log_jvp(primals: Any, tangents: Any, *, log: _Log, order: int) -> tuple[lis
     return [], []
 
 
-_probe = Primitive("jaxkf_probe")
-_probe.multiple_results = True
-_probe.def_impl(lambda *_, **__: [])
-_probe.def_abstract_eval(lambda *_, **__: [])
-mlir.register_lowering(_probe, lambda *_, **__: [])
-batching.primitive_batchers[_probe] = _log_vmap
-ad.primitive_jvps[_probe] = _log_jvp
+_nothing = lambda *_, **__: []  # noqa: E731
+_probe = define_primitive("probe", _nothing, _nothing, _log_jvp, _log_vmap, many=True)

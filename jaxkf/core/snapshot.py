@@ -77,15 +77,9 @@ class Snapshot(eqx.Module, Exact):
         traced = jax.make_jaxpr(computed)(shapes)
         leaves, structure = results
         read = [*traced.consts, *(leaf for leaf in leaves if _source(leaf) == "read")]
-        program = _Program(
-            (_fingerprint(traced.jaxpr), jax.tree.structure(shapes)),
-            structure,
-            tuple(map(_source, leaves)),
-            dtype,
-            jax.enable_x64.value,
-            traced.jaxpr,
-            arguments,
-        )
+        fingerprint = _fingerprint(traced.jaxpr), jax.tree.structure(shapes)
+        sources, x64 = tuple(map(_source, leaves)), jax.enable_x64.value
+        program = _Program(fingerprint, structure, sources, dtype, x64, traced.jaxpr, arguments)
         return Snapshot([_copied(array, dtype) for array in read], program)
 
     def __call__(self, *arguments: Any) -> Any:

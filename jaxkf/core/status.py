@@ -229,9 +229,13 @@ def failure(cause: Cause, bad: Bool[Array, "*rows"], name: str = "") -> Status:
 
 
 def first_failure(*statuses: Status) -> Status:
-    """The first of the statuses that is a failure, or success."""
+    """The first of the statuses that is a failure, or success. A batch is taken in its order."""
     code = jnp.zeros(8, jnp.int32)
     for status in reversed(statuses):
+        if status.code.ndim > 1:
+            # A sum and not an index, which would gather a sharded batch.
+            first = jnp.arange(status.ok.size) == jnp.argmin(status.ok)
+            status = Status((status.code.reshape(-1, 8) * first[:, None]).sum(0, dtype=jnp.int32))
         code = jnp.where(status.ok, code, status.code)
     return Status(code)
 
@@ -239,13 +243,6 @@ def first_failure(*statuses: Status) -> Status:
 def together(*checked: tuple[Any, Status]) -> tuple[list[Any], Status]:
     """The arrays that some checks gave back, and their first failure."""
     return [array for array, _ in checked], first_failure(*(status for _, status in checked))
-
-
-def first_in_batch(status: Status) -> Status:
-    """The status of the first member that failed, or success."""
-    # A sum and not an index, which would gather a sharded batch.
-    first = jnp.arange(status.ok.size) == jnp.argmin(status.ok)
-    return Status((status.code.reshape(-1, 8) * first[:, None]).sum(0, dtype=jnp.int32))
 
 
 def nan_unless(ok: Bool[Array, "..."], tree: T) -> T:

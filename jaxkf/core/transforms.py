@@ -91,6 +91,17 @@ def repair(values: T, needed: Bool[Array, ""], function: Callable[[], T]) -> T:
     return lax.cond(any_member(needed), lambda: select(needed, function(), values), lambda: values)
 
 
+def define_primitive(name: str, run: Any, shapes: Any, jvp: Any, batch: Any, many: bool) -> Any:
+    """A JAX primitive with these rules, and one result or `many`. Lowering traces `run`."""
+    primitive = Primitive(f"jaxkf_{name}")
+    primitive.multiple_results = many
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(shapes)
+    mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=many))
+    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
+    return primitive
+
+
 def with_derivative(values: T, like: T) -> T:
     """The values, with the derivatives of `like`, which is not computed unless they are taken."""
     return jax.tree.map(_with_derivative.bind, values, like)
@@ -103,9 +114,6 @@ def _batch(arrays: Any, axes: Any) -> tuple[Array, int]:
 
 
 # A primitive, since JAX 0.10 forgets a `custom_jvp` when it differentiates a `scan` around it.
-_with_derivative = Primitive("jaxkf_with_derivative")
-_with_derivative.def_impl(lambda value, like: value)
-_with_derivative.def_abstract_eval(lambda value, like: value)
-mlir.register_lowering(_with_derivative, lambda _, value, like: [value])
-ad.primitive_jvps[_with_derivative] = lambda at, moved: (_with_derivative.bind(*at), moved[1])
-batching.primitive_batchers[_with_derivative] = _batch
+_first = lambda value, like: value  # noqa: E731
+_jvp = lambda primals, tangents: (_with_derivative.bind(*primals), tangents[1])  # noqa: E731
+_with_derivative = define_primitive("with_derivative", _first, _first, _jvp, _batch, many=False)

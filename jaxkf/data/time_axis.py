@@ -139,12 +139,9 @@ def _gaps_and_remedy(index: Any) -> tuple[np.ndarray, str]:
         return np.busday_count(days[:-1], days[1:]) > 1, '.asfreq("B")'
     exact = not (steps % shortest).to_numpy().any()
     step = shortest if exact else steps.median()
-    text = f"{step.days}D" if step.days and not step.seconds else _offset(step).freqstr
+    offset = pd.tseries.frequencies.to_offset(step)
+    text = f"{step.days}D" if step.days and not step.seconds else offset.freqstr
     return steps > shortest, f'.asfreq("{text}")' if exact else f'.resample("{text}").mean()'
-
-
-def _offset(step: Any) -> Any:
-    return pandas().tseries.frequencies.to_offset(step)
 
 
 def step_of(index: Any) -> Any:
@@ -189,7 +186,7 @@ def _step_of_dates(index: Any) -> Any:
             return twice_a_month
     on_clock = step_of(clock - clock[0])
     if on_clock is not None and (elapsed is None or on_clock >= pd.Timedelta(days=1)):
-        return _offset(on_clock)
+        return pd.tseries.frequencies.to_offset(on_clock)
     # One row a month counts as monthly even if its day wanders, as the middle of a month does.
     return monthly if elapsed is None else elapsed
 

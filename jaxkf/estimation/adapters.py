@@ -1,6 +1,6 @@
 """Turn what the user gives to `fit` into a `Spec`: a function, or a model with free arrays."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import equinox as eqx
@@ -19,15 +19,7 @@ from jaxkf.estimation.coordinates import as_parameters
 from jaxkf.estimation.data import FitData
 from jaxkf.estimation.parameters import Covariance, Free, Loading, Positive, with_fixed_as_leaves
 from jaxkf.estimation.spec import ConvertsToSpec, Future, Spec
-from jaxkf.kalman.model import (
-    ARRAYS,
-    COVARIANCES,
-    Diagonal,
-    Prior,
-    StateSpaceModel,
-    prior_of,
-    sizes,
-)
+from jaxkf.kalman.model import ARRAYS, COVARIANCES, Diagonal, Prior, StateSpaceModel, sizes
 
 
 def as_spec(spec: Any, free: Any = None, params: Any = None) -> Spec:
@@ -121,15 +113,20 @@ class MissingCode(Spec):
         return self._refuse() if future is not None and future.given else (self, None)
 
 
-def _getter(model: StateSpaceModel, name: str) -> Callable[[StateSpaceModel], Any]:
-    """A getter for the numbers of a model's array, which may lie in a `Prior` or a `Diagonal`."""
-    outer = lambda m: m.P0.cov if name == "P0" and isinstance(model.P0, Prior) else getattr(m, name)  # noqa: E731
-    return (lambda m: outer(m).variances) if isinstance(outer(model), Diagonal) else outer
+def _holder(model: StateSpaceModel, name: str) -> Any:
+    """A model's array, or the `Diagonal` that holds it. P0 may lie inside a `Prior`."""
+    value = getattr(model, name)
+    return value.cov if isinstance(value, Prior) else value
+
+
+def _numbers(model: StateSpaceModel, name: str) -> Any:
+    value = _holder(model, name)
+    return value.variances if isinstance(value, Diagonal) else value
 
 
 def with_arrays(model: StateSpaceModel, arrays: Mapping[str, Any]) -> StateSpaceModel:
     """The model with the numbers of some arrays replaced."""
-    where = lambda m: [_getter(model, name)(m) for name in arrays]  # noqa: E731
+    where = lambda m: [_numbers(m, name) for name in arrays]  # noqa: E731
     return eqx.tree_at(where, model, list(arrays.values()), is_leaf=lambda a: a is None)
 
 
@@ -151,13 +148,13 @@ def free_arrays(model: StateSpaceModel, free: Any) -> dict[str, Any]:
         dtype = jnp.result_type(model.A, model.H, float)
     params = {}
     for name, mask in as_masks(free, ARRAYS).items():
-        value = _getter(model, name)(model)
+        value = _numbers(model, name)
         if name == "P0" and value is None:
             raise ValueError('P0 cannot be free when it is "diffuse" or "stationary" throughout.')
         if value is None:
             value = defaults.get(name, np.zeros(n)).astype(dtype)
-        given = prior_of(model).cov if name == "P0" else getattr(model, name)
-        params[name] = _parameter(as_array(value, name), name, mask, isinstance(given, Diagonal))
+        diagonal = isinstance(_holder(model, name), Diagonal)
+        params[name] = _parameter(as_array(value, name), name, mask, diagonal)
     return params
 
 

@@ -15,15 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.precision import cast, compiled
-from jaxkf.core.status import (
-    Cause,
-    Status,
-    failure,
-    first_failure,
-    first_in_batch,
-    in_steps,
-    nan_unless,
-)
+from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps, nan_unless
 from jaxkf.core.transforms import refuse_derivative
 from jaxkf.data.labels import Labels
 from jaxkf.estimation import search
@@ -117,7 +109,7 @@ class Task(eqx.Module):
         """The sum over the series of one estimate. This is the objective of every search."""
         options = {"method": self.method, "resolution": self.data.resolution}
         value, status = self.for_each_series(lambda s: evaluate(s.model, s.z, **options), values)
-        return value.sum(), first_in_batch(status)
+        return value.sum(), first_failure(status)
 
     def model(self, values: Any) -> StateSpaceModel:
         """The model of one estimate; a stack, if its series have inputs of their own."""

@@ -63,11 +63,9 @@ class BlockDiagonal(Structured):
     def dense(self) -> Matrix:
         shapes = np.array([block.shape[-3:-1] for block in self.blocks])
         margins = np.stack([shapes.cumsum(0) - shapes, shapes.sum(0) - shapes.cumsum(0)], -1)
-        first, *others = (
-            jnp.pad(block, [(0, 0)] * varies(block) + margin.tolist() + [(0, 0)])
-            for block, margin in zip(self.blocks, margins, strict=True)
-        )
-        return sum(others, first)
+        pairs = zip(self.blocks, margins.tolist(), strict=True)
+        padded = [jnp.pad(a, [(0, 0)] * varies(a) + margin + [(0, 0)]) for a, margin in pairs]
+        return sum(padded[1:], padded[0])
 
 
 def block_diagonal(blocks: list[Array]) -> Any:

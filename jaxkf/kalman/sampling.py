@@ -11,15 +11,7 @@ from jaxkf.core import limits
 from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.linalg import Matrix, mm, square_root
 from jaxkf.core.precision import as_key, compiled
-from jaxkf.core.status import (
-    Cause,
-    Status,
-    failure,
-    first_failure,
-    first_in_batch,
-    nan_unless,
-    value_or_raise,
-)
+from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, value_or_raise
 from jaxkf.data.arrays import optional_array
 from jaxkf.kalman.matrices import dense
 from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of, sizes
@@ -162,4 +154,4 @@ def _sample(
     if samples is None:
         return draw(key)
     paths, status = jax.vmap(draw)(jax.random.split(key, samples))
-    return paths, first_in_batch(status)
+    return paths, first_failure(status)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxkf.core import checks
 from jaxkf.core.linalg import Matrix, mm, square_root, symmetric, tr
-from jaxkf.core.status import Cause, Status, failure, first_failure
+from jaxkf.core.status import Cause, Status, failure, first_failure, together
 from jaxkf.kalman.matrices import Dense, DiagonalMatrix, Structured, dense, varies
 from jaxkf.kalman.model import Diagonal, StateSpaceModel, full_shape, rank
 from jaxkf.kalman.step import Affine, Cov
@@ -61,9 +61,8 @@ def checked_covariance(value: Any, name: str, roots: bool) -> tuple[Cov, Status]
 def affine_of(model: StateSpaceModel, names: tuple[str, ...], roots: bool) -> tuple[Affine, Status]:
     """The `TRANSITION`, with W Q W' for its noise, or the `MEASUREMENT`, with U R U'."""
     matrix, loading, noise, offset = (getattr(model, name) for name in names)
-    matrix, status = _checked_matrix(matrix, names[0])
-    noise, noise_status = checked_covariance(noise, names[2], roots)
-    status = first_failure(status, noise_status)
+    parts = _checked_matrix(matrix, names[0]), checked_covariance(noise, names[2], roots)
+    (matrix, noise), status = together(*parts)
     if offset is None:
         offset = jnp.zeros_like(jax.tree.leaves(matrix)[0], shape=(matrix.shape[-3], 1, 1))
     else:

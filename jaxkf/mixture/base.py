@@ -12,15 +12,7 @@ from jaxtyping import Array, Float
 from jaxkf.core import checks, limits
 from jaxkf.core.limits import check_count, check_size
 from jaxkf.core.precision import as_key, compiled
-from jaxkf.core.status import (
-    Cause,
-    Status,
-    failure,
-    first_failure,
-    first_in_batch,
-    nan_unless,
-    value_or_raise,
-)
+from jaxkf.core.status import Cause, Status, failure, first_failure, nan_unless, value_or_raise
 from jaxkf.data.arrays import as_array, optional_array
 from jaxkf.data.series import rows_like
 from jaxkf.mixture.partition import Partition, by_k_means, by_phase
@@ -188,7 +180,7 @@ class Mixture(CovarianceStructure):
 def over_stack(function: Callable[..., Any], model: Mixture, *args: Any) -> tuple[Any, Status]:
     """Apply a function to each mixture of a stack, and keep the first failure that it reports."""
     result, status = model._vmap(function)(model, *args)
-    return result, first_in_batch(status)
+    return result, first_failure(status)
 
 
 @compiled

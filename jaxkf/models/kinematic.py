@@ -108,16 +108,12 @@ class Kinematic(Term):
             if times is not None:
                 raise ValueError("times= needs a fit that had times.")
             return None
-        rows = [
-            np.minimum(np.arange(length), 1) if dt is None else dt
-            for (dt, _), length in zip(past, timeline.lengths, strict=True)
-        ]
+        pairs = zip(past, timeline.lengths, strict=True)
+        rows = [np.minimum(np.arange(length), 1) if dt is None else dt for (dt, _), length in pairs]
         if future is None:
             return rows
-        ahead = [
-            self._ahead(dt, last, index, times, future.timeline.rows)
-            for dt, (_, last), index in zip(rows, past, timeline.indexes, strict=True)
-        ]
+        series, steps = zip(rows, past, timeline.indexes, strict=True), future.timeline.rows
+        ahead = [self._ahead(dt, last, index, times, steps) for dt, (_, last), index in series]
         return [namespace(a, b).concatenate([a, b]) for a, b in zip(rows, ahead, strict=True)]
 
     def _ahead(self, dt: Any, last: Any, index: Any, times: Any, steps: int) -> Any:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled
-from jaxkf.core.status import Status, first_in_batch
+from jaxkf.core.status import Status, first_failure
 from jaxkf.mixture.base import fit_partition
 from jaxkf.mixture.em import em
 from jaxkf.mixture.gmm import TPGMM
@@ -63,7 +63,7 @@ def choose(
     (K, reg), (shrinkage, slack), model = fit_settings[i], blend_settings[j], _pick(models, i, -1)
     reg = None if method.cls is None else reg
     skill = Skill(model, grid.scale, shrinkage, slack, reg, cov, jnp.ones(()), scores, layout)
-    return skill, K, first_in_batch(_pick(statuses, i))
+    return skill, K, first_failure(_pick(statuses, i))
 
 
 def _best_candidate(held_out: Any, models: Any, settings: Any, units: Any, layout: Layout) -> Any:

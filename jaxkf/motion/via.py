@@ -88,11 +88,8 @@ def _offsets(path: Gaussian, via: Via, layout: Layout) -> tuple[tuple[Array, ...
     phase, value = via.phase.reshape(V), via.value.reshape(V, columns)
     inside, given = (phase >= 0) & (phase <= 1), jnp.isfinite(value)
     at = jnp.rint(jnp.where(inside, phase, 0) * (S - 1)).astype(int)
-    status = first_failure(
-        failure(Cause.NOT_PHASE, ~inside, "via.phase"),
-        failure(Cause.INFINITE, jnp.isinf(value), "via.value"),
-        cov_status,
-    )
+    infinite = failure(Cause.INFINITE, jnp.isinf(value), "via.value")
+    status = first_failure(failure(Cause.NOT_PHASE, ~inside, "via.phase"), infinite, cov_status)
     filled = jnp.where(given, value, path.mean[at])
     if isinstance(layout, Pose):
         (x, q, extras), turned = layout.split(filled), given[:, 3:7].any(-1, keepdims=True)

@@ -55,10 +55,10 @@ class Parallel(Recursion):
     def recur(F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False) -> Ends:
         def compose(first: tuple[Matrix, Matrix], then: tuple[Matrix, Matrix]) -> Any:
             F = mm(first[0], then[0]) if reverse else mm(then[0], first[0])
-            return F, recur_once(first[1], *then, reverse, both)
+            return F, recur_once(first[1], then[0], then[1], reverse, both)
 
-        totals = prefixes(compose, (F, widen(u, lanes_of(F, u))), reverse)
-        after = recur_once(x, *totals, reverse, both)
+        F, u = prefixes(compose, (F, widen(u, lanes_of(F, u))), reverse)
+        after = recur_once(x, F, u, reverse, both)
         return after[0 if reverse else -1], shift(after, x, reverse)
 
     def accumulate(self, combine: Callable[[Any, Any], Any], nothing: Any, steps: Any) -> Any:
