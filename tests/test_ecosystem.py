@@ -101,6 +101,7 @@ def test_one_column_or_a_vector():
         assert kf.log_likelihood(LEVEL, held) == kf.log_likelihood(LEVEL, z)
 
 
+@pytest.mark.slow
 def test_a_polars_table_of_series():
     table = pd.DataFrame(kf.datasets.nile().reshape(50, 2), columns=["odd", "even"])
     ours, theirs = (

@@ -83,6 +83,7 @@ VARIATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variation", VARIATIONS)
 def test_executables_level_off_whatever_makes_programs_differ(variation, compilations):
     call = VARIATIONS[variation]

@@ -48,7 +48,7 @@ def write_fit(result: FitResult) -> dict[str, Any]:
     spec, data = result._spec, result._task.data
     ready_made = isinstance(spec, Sum) and all(map(is_ready_made, spec.components))
     return {
-        **{name: getattr(result, name) for name in (*_PLAIN, "n_parameters")},
+        **{name: getattr(result, name) for name in _PLAIN},
         **{k: _without_user_classes(getattr(result, k)) for k in ("params", *_UNCERTAINTY)},
         "z": data.z,
         "lengths": data.lengths,
@@ -58,6 +58,7 @@ def write_fit(result: FitResult) -> dict[str, Any]:
         "input_columns": result._input_columns,
         "spec": spec if ready_made or isinstance(spec, FreeArrays) else MissingCode(),
         "method": result._task.method,
+        "n_parameters": result.n_parameters,
         "labels": result._labels,
     }
 

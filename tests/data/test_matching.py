@@ -116,6 +116,7 @@ def track(step, steps):
     return pd.Series(96 * t + 0.01 * np.sin(np.arange(steps) ** 2), t)
 
 
+@pytest.mark.slow
 def test_each_series_moves_at_its_own_times():
     series = [track(0.1, 50), track(0.25, 40)]
     for fit in kf.fit_each, kf.fit:
@@ -192,6 +193,7 @@ def test_weights_and_chunks_of_a_mixture():
         kf.em_step(start, X, sample_weights=weights[:60])
 
 
+@pytest.mark.slow
 def test_plots_choose_by_name_or_number():
     table = pd.DataFrame({"a": Y, "b": 2 * Y})
     ahead = kf.fit_each(M.local_level(), table).forecast(5)

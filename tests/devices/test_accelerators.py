@@ -74,6 +74,7 @@ def test_the_filters_loops_have_no_branch_or_solver():
     assert not re.findall(r"stablehlo\.(?:case|if|cholesky|triangular_solve)\b|solver.*", program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gradient", "smoother", "TPMFA", "gmr"])
 def test_the_accelerators_path_gives_the_same_answer(name):
     work, given = WORK[name]()

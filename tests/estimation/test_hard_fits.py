@@ -24,6 +24,7 @@ ABSORBED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ABSORBED)
 def test_a_regressor_that_the_states_absorb(name):
     spec, idle, unit = ABSORBED[name]
@@ -82,6 +83,7 @@ def peer(z):
     return SARIMAX(z, order=(2, 1, 2), trend="c", simple_differencing=True)
 
 
+@pytest.mark.slow
 def test_a_mixed_model_finds_the_yearly_cycle_in_co2():
     z = co2.load_pandas().data["co2"].resample("MS").mean().interpolate()
     result = kf.fit(M.sarima((2, 1, 2), constant=True), z)
@@ -106,6 +108,7 @@ def test_mixed_models_of_m3_series_reach_statsmodels():
     assert np.mean(ours < theirs - 0.5) <= 0.01
 
 
+@pytest.mark.slow
 def test_ljung_box_takes_off_the_arma_terms():
     draw = np.random.default_rng(0).normal
     zs = arma_generate_sample([1, -0.9, 0.5], [1, 0.5], (600, 150), distrvs=draw, axis=1, burnin=50)

@@ -53,6 +53,7 @@ def test_bad_series_are_flagged_and_leave_the_others_whole():
     close(jax.jit(lambda zs: kf.fit_each(LEVEL, zs).log_likelihood)(zs), result.log_likelihood)
 
 
+@pytest.mark.slow
 def test_a_slow_series_does_not_hold_the_batch(monkeypatch):
     """Finished series leave, and the last one goes on in a narrower batch."""
     calls, advance = [], driver.advance
@@ -80,6 +81,7 @@ def test_tables_in_and_out():
     assert kf.fit_each(LEVEL, ragged).forecast(2).to_frame().loc[1].index.equals(index[90:92])
 
 
+@pytest.mark.slow
 def test_ragged_series_with_inputs_share_parameters():
     gains = np.array([1.0, 10.0, 0.1])
     series = [z[:T] for z, T in zip(levels(3), (100, 70, 30), strict=True)]
@@ -97,6 +99,7 @@ def test_ragged_series_with_inputs_share_parameters():
     close(scaled.forecast(1).std[2], 0.1 * kf.forecast(plain.model, series[2], 1).std, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer, steps, batch_size",
     [(optax.adam(optax.cosine_decay_schedule(0.03, 1500)), 1500, 16), (optax.lbfgs(), 15, None)],

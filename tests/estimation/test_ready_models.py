@@ -1,5 +1,7 @@
 """The ready models against statsmodels and published fits."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from statsmodels.tsa.statespace.varmax import VARMAX
 
 import jaxkf as kf
 from jaxkf import models
+from jaxkf.kalman.solvers.sequential import Sequential
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.normal(size=(80, 2)), RNG.normal(size=80).cumsum()
@@ -204,3 +207,34 @@ def test_a_second_fit_from_a_new_spec_compiles_nothing(caplog):
 def test_errors_name_the_cause(message, call):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_sum_reaches_the_solver_in_blocks_and_the_user_dense():
+    seen = []
+
+    @dataclasses.dataclass(frozen=True)
+    class Spy(Sequential):
+        def solve(self, query, steps, start):
+            seen.append([[block.shape[0] for block in a.blocks] for a in (steps.A, steps.Q.cov)])
+            return super().solve(query, steps, start)
+
+    z = kf.datasets.nile()[:30]
+    result = kf.fit(kf.models.local_level() + kf.models.seasonal(3), z, method=Spy())
+    assert seen
+    assert all(sizes == [[1, 2], [1, 2]] for sizes in seen)
+    close(result.model.A, np.array([[1, 0, 0], [0, -1, -1], [0, 1, 0]]))
+    close(kf.log_likelihood(result.model, z), result.log_likelihood)
+
+
+def test_a_block_of_the_wrong_shape_names_its_component():
+    class Lopsided(kf.models.Component):
+        name = "lopsided"
+
+        def parameters(self, z):
+            return {"variance": kf.Positive(1.0)}
+
+        def block(self, p):
+            return kf.models.Block(A=np.eye(2), Q=p["variance"] * np.eye(1), H=np.eye(1, 2))
+
+    with pytest.raises(ValueError, match=r"block of lopsided needs .* got \(2, 2\), \(1, 1\)"):
+        kf.fit(kf.models.local_level() + Lopsided(), kf.datasets.nile())

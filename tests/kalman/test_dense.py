@@ -46,6 +46,7 @@ def test_value_and_gradient_for_every_array(name, method):
     close(jax.jit(ours)(model, z), jax.jit(theirs)(model, z))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("varying", [(), VARYING])
 def test_hessian_for_every_array(varying):
     model, z = random_model(3, n=2, T=3, w=1, varying=varying)
@@ -55,6 +56,7 @@ def test_hessian_for_every_array(varying):
     close(jax.jit(ours)(flat), jax.jit(theirs)(flat))
 
 
+@pytest.mark.slow
 def test_derivatives_of_the_moments(method):
     model, z = random_model(4, T=4, varying=("A", "R"), gaps=0)
     direction = random_model(5, T=4, varying=("A", "R"), gaps=0)

@@ -54,6 +54,7 @@ def test_value_and_gradient_through_blocks(history, monkeypatch):
         close(ours(model, z), theirs(model, z), 1e-9)
 
 
+@pytest.mark.slow
 def test_higher_derivatives_at_the_steady_state_and_inside_a_scan():
     model, z = long_series(2)
 
@@ -67,6 +68,7 @@ def test_higher_derivatives_at_the_steady_state_and_inside_a_scan():
     close(derivatives(kf.log_likelihood), derivatives(plain))
 
 
+@pytest.mark.slow
 def test_a_mixed_derivative_of_the_smoother_inside_a_scan():
     """The inner derivative does not pass through the smoother, and the outer one does."""
     model, z = random_model(0, T=5)
@@ -92,6 +94,7 @@ def test_vmap(axes):
     close(*(jax.vmap(with_gradient(f), axes)(*given) for f in (kf.log_likelihood, plain)), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("models", [1, 2])
 def test_gradient_of_nested_vmaps(models):
     stack = jax.tree.map(lambda *a: np.stack(a), *(random_model(s)[0] for s in range(models)))
@@ -136,6 +139,7 @@ def panel():
     return 0.5 * rng.normal(size=(3, 3)), H, rng.uniform(0.5, 2, 24), z
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [kf.kalman_filter, kf.kalman_smoother])
 def test_the_moments_of_a_wide_panel_match_the_plain_recursion(function):
     A, H, r, z = panel()
@@ -151,6 +155,7 @@ def test_the_moments_of_a_wide_panel_match_the_plain_recursion(function):
             np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_batch_of_wide_panels():
     A, H, r, z = panel()
 

@@ -61,6 +61,7 @@ def test_two_sensors_of_different_sizes_equal_one_joint_measurement():
     close((state.mean, state.log_likelihood), (expected.mean[-1], expected.log_likelihood))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", ["proper", "diffuse"])
 def test_gradient_in_a_batch(prior):
     model, z = random_model(2)

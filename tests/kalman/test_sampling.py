@@ -46,6 +46,7 @@ def test_posterior(exact):
     has_moments(draws, expected.mean, expected.states.reshape(15, 15))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", [{"diffuse": True}, {"stationary": True, "at": "first"}])
 def test_posterior_has_the_smoothers_moments(prior):
     model, z = random_model(2, T=5)

@@ -33,6 +33,7 @@ def test_matches_dense(shape, method):
     matches_dense(*random_model(0, **shape), method)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARYING)
 def test_each_array_varying_alone(name, method):
     matches_dense(*random_model(1, n=2, m=1, T=3, w=1, u=1, varying=(name,), gaps=0), method)
@@ -88,6 +89,7 @@ def test_a_large_prior_cancels_nothing(dtype, size, tol):
         assert a.dtype == dtype and np.abs(a - b).max() < tol * np.abs(b).max()
 
 
+@pytest.mark.slow
 def test_diffuse_is_the_limit_of_a_growing_prior(method):
     value, filtered, smoothed = precise.smooth(TRACK, TRACK_Z, np.zeros(3), np.eye(3), range(3))
     found = kf.kalman_smoother(TRACK, TRACK_Z, method=method)
@@ -132,6 +134,7 @@ def test_nile(s, method):
     assert (abs(kf.forecast(model, z, 5, method=method).mean / s - 798.370293) < 6e-7).all()
 
 
+@pytest.mark.slow
 def test_derivatives(method):
     model, z = random_model(5, n=2, T=3, varying=("A", "R"), gaps=0)
 

@@ -192,6 +192,7 @@ def test_derivatives_at_repeated_eigenvalues(kind):
     check_grads(score, (x, np.float64(1)), order=1, modes=["rev"], eps=1e-6, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_optax_trains_it_as_far_as_em(kind):
     x, optimizer = clusters(gap=5), optax.adam(0.02)
     tree = kf.trainable(jax.tree.map(lambda a: 1.2 * jnp.asarray(a), kind.start(x)))

@@ -80,6 +80,7 @@ DEGENERATE = {
 }
 
 
+@pytest.mark.slow
 @precisions
 @pytest.mark.parametrize("name", DEGENERATE)
 def test_degenerate_data(name, dtype):

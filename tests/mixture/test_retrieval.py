@@ -62,6 +62,7 @@ def test_moving_frames_match_row_for_row_and_situations_batch():
     close(tpgmm.adapt(kf.Frames(A[0], b)), tpgmm.adapt(kf.Frames(A[[0] * 5], b)))
 
 
+@pytest.mark.slow
 def test_derivatives_through_adapt_and_gmr():
     (weights, means, covs), X = random_mixture(4, K=2, N=3)
 

@@ -38,6 +38,7 @@ def test_a_new_situation():
     assert bends[0] < bends[1]
 
 
+@pytest.mark.slow
 def test_the_recorded_error_is_that_of_leaving_each_out():
     settings = {"shrinkage": 0.3, "slack": 0.2}
     skill, rest = learn(**settings), learn(DEMOS[1:4], FRAMES[1:4], **settings)
@@ -128,6 +129,7 @@ def product_then_regression(skill):
     return skill.scale * [equations.gmr(skill.model.weights, *gmm, [t], (0,))[0] for t in PHASE]
 
 
+@pytest.mark.slow
 def test_the_textbook_model():
     skill = learn(model=kf.TPGMM, n_components=4, reg=0.01)
     close(skill.reproduce(NEW).mean, product_then_regression(skill))

@@ -59,6 +59,7 @@ def test_frames_from_poses():
         kf.Frames.from_poses(np.ones((2, 3)), turns.as_quat())
 
 
+@pytest.mark.slow
 def test_a_turn_past_half_a_circle():
     mean = path().mean
     assert mean.shape == (100, 8) and path().cov.shape == (100, 7, 7)
@@ -86,6 +87,7 @@ def test_rigid_motion():
     close(moved.cov[:, 3:6, 3:6], R @ path().cov[:, 3:6, 3:6] @ R.T)
 
 
+@pytest.mark.slow
 def test_a_via_pose_and_a_via_position_are_met_and_tracked():
     values = np.array([DEMOS[4][40], DEMOS[4][99] + 0.1])
     values[0, 3:7] = -(Rotation.from_rotvec([0.3, 0, 0]) * rotations(values[0])).as_quat(

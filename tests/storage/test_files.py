@@ -125,6 +125,7 @@ def test_a_fit_keeps_its_errors_labels_and_forecasts(path, folder):
     close(old.apply(NILE[::-1].to_numpy()).log_likelihood, made.log_likelihood, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_fit_of_ones_own_function_says_what_it_needs(path):
     made, bare = EXAMPLES["own_fit"](), kf.load(FORMAT_1 / "own_fit.safetensors")
     close(answers(bare)[1:], answers(made)[1:], 1e-6)
