@@ -2,13 +2,15 @@
 
 import argparse
 import multiprocessing
+import re
+import statistics
 import sys
 import time
 from pathlib import Path
 
 import jax
 
-ROUNDS = 5
+ROUNDS = 15
 
 
 def serve(checkout, options, pipe):
@@ -19,13 +21,15 @@ def serve(checkout, options, pipe):
     from bench.timing import best_times, seconds
 
     for case in chosen_cases(options):
+        if not re.search(options.only, f"{case.work} {case.shape}"):
+            continue
         pipe.send((case.work, case.shape))
         pipe.recv()
         start = time.process_time()
         seconds(case.ours)
         pipe.send(time.process_time() - start)
         while pipe.recv():
-            pipe.send(best_times({"": case.ours}, 0.02)[""] / case.units)
+            pipe.send(best_times({"": case.ours}, 0.01)[""] / case.units)
         jax.clear_caches()
     pipe.send(None)
 
@@ -41,8 +45,9 @@ def main():
 
     parser = argparse.ArgumentParser(prog="python -m bench.compare", description=__doc__)
     parser.add_argument("old", type=Path, help="a folder with the other checkout")
+    parser.add_argument("--only", default="", help="a pattern that a row's name must hold")
     add_arguments(parser)
-    options, pipes = parser.parse_args(), []
+    options, pipes = parser.parse_intermixed_args(), []
     context = multiprocessing.get_context("spawn")
     for checkout in options.old.resolve(), Path(__file__).parents[1]:
         ours, theirs = context.Pipe()
@@ -56,8 +61,11 @@ def main():
         for pipe in pipes:
             pipe.send(True)
         first = ", ".join(f"{pipe.recv():.1f}" for pipe in pipes)
-        old, new = map(min, zip(*([*map(ask, pipes)] for _ in range(ROUNDS)), strict=True))
-        cells = *names[1], duration(old), duration(new), f"{new / old:.2f}", first
+        rounds = [[*map(ask, pipes)] for _ in range(ROUNDS)]
+        # Neighbours in time share the machine's speed, so their ratios vary least.
+        ratio = statistics.median(new / old for old, new in rounds)
+        best = (duration(min(times)) for times in zip(*rounds, strict=True))
+        cells = *names[1], *best, f"{ratio:.2f}", first
         print("| " + " | ".join(cells) + " |", flush=True)
         for pipe in pipes:
             pipe.send(False)

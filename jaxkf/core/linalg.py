@@ -187,7 +187,11 @@ def triangularize(
 
 def compress(rows: Matrix) -> Matrix:
     """L, square and lower triangular, with L L' = rows rows'. It has no derivative."""
-    return triangularize(lax.stop_gradient(rows), rows.shape[-3]).L
+    rows, n = lax.stop_gradient(rows), rows.shape[-3]
+    if rows.ndim > 3 or rows.shape[-1] > 1 or not tuning.should_call_lapack(n):
+        return triangularize(rows, n).L
+    L = jnp.linalg.qr(rows[..., 0].T, "r").T
+    return (L * jnp.where(L.diagonal() < 0, -1, 1))[..., None]
 
 
 @jax.jit

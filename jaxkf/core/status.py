@@ -149,8 +149,8 @@ class Status(eqx.Module, Exact):
     (False, 'INFINITE', 'z holds infinity at step 1. Mark a missing measurement with NaN.')
     """
 
-    # The cause, the index, whether that counts steps, and the bytes of the array's name. The name
-    # is data so that every status has one structure, and one leaf makes a call cheaper than four.
+    # See `encode`. The array's name is data so that every status has one structure, and one leaf
+    # makes a call cheaper than four.
     code: Int[Array, "*batch 8"]
 
     @property
@@ -161,7 +161,7 @@ class Status(eqx.Module, Exact):
     @property
     def index(self) -> Int[Array, "*batch"]:
         """The step, row or component at fault, or -1 if there is none."""
-        return self.code[..., 1]
+        return (self.code[..., 1] - 2) * ~self.ok
 
     @property
     def ok(self) -> Bool[Array, "*batch"]:
@@ -188,16 +188,19 @@ class Status(eqx.Module, Exact):
 
 
 def encode(cause: Cause, index: int, name: str, counts_steps: bool) -> Int[np.ndarray, " 8"]:
-    """The `code` of one status."""
+    """The `code` of one status: all zeros for success, and no zero for a failure.
+
+    Statuses can then be combined entry by entry, which XLA compiles into a single kernel.
+    """
     assert len(name.encode()) <= _NAME_BYTES
-    letters = np.frombuffer(name.encode().ljust(_NAME_BYTES, b"\0"), "<i4")
-    return np.array([cause, index, counts_steps, *letters], np.int32)
+    letters = np.frombuffer(name.encode().ljust(_NAME_BYTES), "<i4")
+    return np.array([cause, index + 2, counts_steps + 1, *letters], np.int32) * (cause != 0)
 
 
 def decode(code: Int[np.ndarray, " 8"]) -> tuple[Cause, int, str, bool]:
     """The arguments that `encode` was given."""
-    name = code[3:].astype("<i4").tobytes().rstrip(b"\0").decode()
-    return Cause(code[0]), int(code[1]), name, bool(code[2])
+    name = code[3:].astype("<i4").tobytes().rstrip(b" \0").decode()
+    return Cause(code[0]), int(code[1] - 2 if code[0] else 0), name, bool(code[2] == 2)
 
 
 def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
@@ -205,39 +208,39 @@ def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
 
     The index counts the rows of the array that is named, or else the steps of a filter.
     """
-    failed, code = jnp.isfinite(index), encode(cause, 0, name, not name)
-    position = jnp.where(failed, index, 0).astype(jnp.int32)
-    return Status(jnp.where(failed, jnp.where(np.arange(8) == 1, position, code), 0))
+    index = jnp.broadcast_to(index, 8)
+    return at_index(Status(encode(cause, 0, name, not name) * jnp.isfinite(index)), index)
 
 
 def at_index(status: Status, index: Any) -> Status:
     """The same failure, at another row or step."""
-    return Status(jnp.where((np.arange(8) == 1) & ~status.ok, index, status.code))
+    moved = (np.arange(8) == 1) & (status.code != 0)
+    return Status(jnp.where(moved, jnp.int32(index) + 2, status.code))
 
 
 def in_steps(status: Status) -> Status:
     """The status of an array whose rows are time steps, so that its message calls them that."""
-    return Status(jnp.where(np.arange(8) == 2, ~status.ok, status.code))
+    return Status(jnp.where((np.arange(8) == 2) & (status.code != 0), 2, status.code))
 
 
 def failure(cause: Cause, bad: Bool[Array, "*rows"], name: str = "") -> Status:
     """A failure if `bad` holds anywhere; its first axis, if any, gives the position."""
     if bad.ndim == 0:
-        return failure_at(cause, jnp.where(bad, -1.0, jnp.inf), name)
+        return Status(jnp.where(bad, encode(cause, -1, name, not name), 0))
     rows = jnp.expand_dims(jnp.arange(len(bad), dtype=float), range(1, bad.ndim))
     return failure_at(cause, jnp.where(bad, rows, jnp.inf).min(initial=jnp.inf), name)
 
 
 def first_failure(*statuses: Status) -> Status:
     """The first of the statuses that is a failure, or success. A batch is taken in its order."""
-    code = jnp.zeros(8, jnp.int32)
-    for status in reversed(statuses):
-        if status.code.ndim > 1:
+    first = jnp.zeros(8, jnp.int32)
+    for code in (status.code for status in reversed(statuses)):
+        if code.ndim > 1:
             # A sum and not an index, which would gather a sharded batch.
-            first = jnp.arange(status.ok.size) == jnp.argmin(status.ok)
-            status = Status((status.code.reshape(-1, 8) * first[:, None]).sum(0, dtype=jnp.int32))
-        code = jnp.where(status.ok, code, status.code)
-    return Status(code)
+            chosen = jnp.arange(code.size // 8) == jnp.argmax(code[..., 0] != 0)
+            code = (code.reshape(-1, 8) * chosen[:, None]).sum(0, dtype=jnp.int32)
+        first = jnp.where(code != 0, code, first)
+    return Status(first)
 
 
 def together(*checked: tuple[Any, Status]) -> tuple[list[Any], Status]:

@@ -82,6 +82,11 @@ def rows_per_chunk(numbers: int, like: Any, least: int = 1) -> int:
     return max(budget // (max(numbers, 1) * like.dtype.itemsize), least)
 
 
+def even_length(rows: int, most: int) -> int:
+    """The length of equal chunks of about `most` rows. A multiple of 16 fills vector registers."""
+    return min(rows, 16 * math.ceil(rows / (16 * math.ceil(rows / most))))
+
+
 def series_per_group(size: int, shared: bool = False) -> float:
     """How many series to filter at once, if each has `size` states and measurements.
 

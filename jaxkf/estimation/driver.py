@@ -3,10 +3,9 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,12 +25,14 @@ _REGROUP_AFTER, _STRAGGLING = 6, 60
 """The evaluations after which `fit_each` first regroups its series, and counts one as slow."""
 
 
-class Driver(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Driver:
     """Runs the searches of a task, all through one compiled program."""
 
     task: Task
     settings: Settings
-    width: int = eqx.field(static=True)
+    width: int = field(metadata={"static": True})
     """How many searches that program takes at once."""
 
     def run(self, state: Search) -> Search:
@@ -67,6 +68,7 @@ class Driver(eqx.Module):
     def _run_one(self, state: Search) -> Search:
         """Run the searches of one estimate, with a pause every quarter of a second or so."""
         evaluations = max(_FIRST_PAUSE // self.task.data.z.size, 1)
+        state = advance(self.task, state, self._pausing_after(evaluations))
         with progress() as show:
             while not np.all(state.done):
                 began = time.monotonic()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxkf.core.gaussian import Gaussian
-from jaxkf.core.linalg import Matrix, mm, symmetric, tr
+from jaxkf.core.linalg import Matrix, eye, mm, square_root, symmetric, tr
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, nan_unless, raise_failure
 from jaxkf.kalman import diffuse
@@ -128,7 +128,9 @@ class Filter(Query):
 
     def through_collapse(self, collapse: Collapse, solve: Callable[[Query], Answer]) -> Answer:
         (likelihood, run), wide = solve(self), dense(collapse.wide)
-        C = symmetric(innovation_covariance(run.predicted[1], wide.H, wide.R.cov))
+        # In the coordinates of a root of P, C is symmetric without a second pass over it.
+        S = square_root(run.predicted[1])
+        C = innovation_covariance(eye(S.shape[-2], S), mm(wide.H, S), wide.R.cov)
         return likelihood, run._replace(C=C, K=mm(run.K, collapse.projection))
 
 

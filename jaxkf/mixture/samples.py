@@ -110,8 +110,8 @@ def reduce_chunks(
 def _reduce_shard(measure: Any, samples: Samples, width: int, merge: Any, first_row: Any) -> Any:
     data, centre, max_weight = samples
     N = len(data.X)
-    count = -(-N // _rows_per_chunk(width, centre))
-    length = -(-N // count)
+    length = tuning.even_length(N, _rows_per_chunk(width, centre))
+    count = -(-N // length)
     # The last chunk overlaps the one before it, as padding would copy the data.
     starts = jnp.minimum(jnp.arange(count) * length, N - length)
 

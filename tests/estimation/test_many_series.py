@@ -133,5 +133,6 @@ def test_only_a_long_fit_shows_progress(capsys, monkeypatch):
     kf.fit(LEVEL, levels(1)[0])
     assert capsys.readouterr() == ("", "")
     monkeypatch.setattr("jaxkf.core.progress._QUIET", 0)
+    monkeypatch.setattr("jaxkf.estimation.driver._FIRST_PAUSE", 1)
     kf.fit(LEVEL, levels(1)[0])
     assert "log-likelihood" in capsys.readouterr().err
