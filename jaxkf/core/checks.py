@@ -55,8 +55,8 @@ def covariance(
         return [anywhere(~jnp.isfinite(C)), skew, anywhere(~(pivots > 0))]
 
     matrices = lax.stop_gradient(array).reshape(-1, n, n)
-    found = map_chunks(faults, matrices, tuning.rows_per_chunk(4 * n**2, array))
+    flags = map_chunks(faults, matrices, tuning.rows_per_chunk(4 * n**2, array))
     negative = Cause.NOT_DEFINITE if definite else Cause.NOT_SEMIDEFINITE
-    causes = zip((Cause.NOT_FINITE, Cause.NOT_SYMMETRIC, negative), found, strict=True)
+    causes = zip((Cause.NOT_FINITE, Cause.NOT_SYMMETRIC, negative), flags, strict=True)
     status = first_failure(*(failure(cause, bad.reshape(stack), name) for cause, bad in causes))
     return jnp.where(status.ok, (array + array.mT) / 2, jnp.eye(n, dtype=array.dtype)), status

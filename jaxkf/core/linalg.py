@@ -129,8 +129,8 @@ def _whiten_by_lapack(C: Matrix) -> tuple[Matrix, Matrix]:
 
     # One matrix at a time stays in cache.
     stack = jnp.moveaxis(C, -1, -3)
-    found = lax.map(factor, stack.reshape(-1, *stack.shape[-2:]))
-    V, pivots = (jnp.moveaxis(a.reshape(*stack.shape[:-1], -1), -3, -1) for a in found)
+    both = lax.map(factor, stack.reshape(-1, *stack.shape[-2:]))
+    V, pivots = (jnp.moveaxis(a.reshape(*stack.shape[:-1], -1), -3, -1) for a in both)
     return V, pivots
 
 

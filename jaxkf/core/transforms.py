@@ -27,8 +27,8 @@ def map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
     if length >= N:
         return function(rows)
     if (groups := shard_count(N)) > 1:
-        found = jax.vmap(lambda rows: _map_chunks(function, rows, length))(in_groups(rows, groups))
-        return jax.tree.map(lambda a: lax.collapse(a, 0, 2), found)
+        chunks = jax.vmap(lambda rows: _map_chunks(function, rows, length))(in_groups(rows, groups))
+        return jax.tree.map(lambda a: lax.collapse(a, 0, 2), chunks)
     return _map_chunks(function, rows, length)
 
 
@@ -50,8 +50,8 @@ def _map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
         return padded.reshape(-1, length, *a.shape[1:])
 
     # Recomputing a chunk in cache is quicker than fetching what it kept for its derivative.
-    found = lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(cut, rows))
-    return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:N], found)
+    chunks = lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(cut, rows))
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:N], chunks)
 
 
 @custom_vmap

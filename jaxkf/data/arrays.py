@@ -27,9 +27,7 @@ def as_array(value: Any, name: str) -> Any:
         if value.dtype.kind != "O":
             raise ValueError(f"{name} must hold real numbers; got dtype {value.dtype}.")
     if isinstance(value, Mapping):
-        raise ValueError(
-            f"{name} must be an array or a table, such as pd.DataFrame makes of a dict."
-        )
+        raise ValueError(f"{name} must be an array or a table, such as pd.DataFrame(a_dict).")
     if listed and value and is_pandas(value[0]):
         for row in value[1:]:
             refuse_other_order(entry_names(value[0]), entry_names(row), f"A member of {name}")

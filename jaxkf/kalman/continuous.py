@@ -78,8 +78,8 @@ def _discretize(F: Array, L: Array | None, q: Any, dt: Array) -> tuple[tuple[Arr
         A, Q = _integrate(F, C, lengths)
         return [jnp.moveaxis(a, -1, 0) for a in (A, symmetric(Q))]
 
-    found = map_chunks(some, lengths, tuning.rows_per_chunk(8 * n**2, F, least=16))
-    A, Q = (a.reshape(*dt.shape, n, n) for a in found)
+    stacks = map_chunks(some, lengths, tuning.rows_per_chunk(8 * n**2, F, least=16))
+    A, Q = (a.reshape(*dt.shape, n, n) for a in stacks)
     overflow = failure(Cause.OVERFLOW, ~jnp.isfinite(A + Q).all((-2, -1)))
     negative = failure(Cause.NEGATIVE, dt < 0, "dt")
     status = in_steps(first_failure(F_status, L_status, q_status, dt_status, negative, overflow))

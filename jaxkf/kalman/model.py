@@ -251,10 +251,10 @@ def sizes(model: StateSpaceModel) -> Sizes:
 
 def check_steps(model: StateSpaceModel, steps: int, needed_for: str) -> Sizes:
     """Check the model, and that its time-varying arrays have `steps` rows."""
-    found = sizes(model)
-    for name, rows in found.rows.items():
+    checked = sizes(model)
+    for name, rows in checked.rows.items():
         if rows != steps:
             raise ValueError(
                 f"{name} varies in time, so it must have {steps} rows for {needed_for}; got {rows}."
             )
-    return found
+    return checked

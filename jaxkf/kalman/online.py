@@ -215,9 +215,7 @@ def _measure(
     before = before._replace(step=jnp.maximum(before.step, 0))
     (H, d, R), status = _affine_at(model, arrays, MEASUREMENT, before)
     if (z.shape or (1,)) != (len(H),):
-        raise ValueError(
-            f"z must have shape {(len(H),)}, one entry for each row of H; got {z.shape}."
-        )
+        raise ValueError(f"z must have shape {(len(H),)}, one for each row of H; got {z.shape}.")
     z, observed, z_status = checked_measurements(z.reshape(-1, 1, 1))
     moments, gain, e = step.update(predicted, Affine(H, d, R), z, observed)
     information, residuals = diffuse.absorb(before.information, tr(e), before.step + 1)

@@ -55,6 +55,5 @@ def recur(F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = F
 
 def shift(series: Matrix, first: Matrix, reverse: bool = False) -> Matrix:
     """The series one step late, led by `first`; or, reversed, one step early and ended by it."""
-    lanes = lanes_of(series, first)
-    series, first = widen((series, first[None]), lanes)
+    series, first = widen((series, first[None]), lanes_of(series, first))
     return jnp.concatenate([series[1:], first] if reverse else [first, series[:-1]])

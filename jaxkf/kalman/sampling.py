@@ -114,13 +114,9 @@ def _simulate(
 ) -> tuple[tuple[Array, Array], Status]:
     n, prior = check_steps(model, steps, f"{steps} steps").n, prior_of(model)
     if start is None and prior.masks(n)[0].any():
-        raise ValueError(
-            "A diffuse state has no distribution to draw from. Give simulate a start=."
-        )
+        raise ValueError("A diffuse state has no distribution to draw from. Pass a start=.")
     if start is not None and (start.shape or (1,)) != (n,):
-        raise ValueError(
-            f"start must have shape {(n,)}, one entry for each state; got {start.shape}."
-        )
+        raise ValueError(f"start must have shape {(n,)}, one for each state; got {start.shape}.")
     x, transition, (H, d, _), status = _perturbed(model, key, steps)
     if start is not None:
         x, start_status = checked(start, "start")

@@ -152,9 +152,8 @@ def check_frames(frames: Frames) -> CheckedFrames:
 def _differentiable_inverse(A: Array, known: Array) -> Array:
     """The inverse of A, with the value `known` and the derivative of an inverse."""
     identity = jnp.broadcast_to(jnp.eye(A.shape[-1], dtype=A.dtype), A.shape)
-    return lax.custom_linear_solve(
-        lambda X: A @ X, identity, lambda _, B: known @ B, lambda _, B: known.mT @ B
-    )
+    solve, transposed = (lambda _, B: known @ B), (lambda _, B: known.mT @ B)
+    return lax.custom_linear_solve(lambda X: A @ X, identity, solve, transposed)
 
 
 @compiled
