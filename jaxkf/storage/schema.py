@@ -2,7 +2,8 @@
 
 Every string in `KINDS` is part of the format and must not change. The code is free to change: if
 a class or a field is renamed, only its reference here follows, as in `replaced="overrides"` below.
-To add or redefine an entry, raise `files.FORMAT` and convert the older files in `upgrades.py`.
+A new kind needs no new format. To add or redefine an entry of an existing kind, raise
+`files.FORMAT` and convert the older files in `upgrades.py`.
 """
 
 from collections.abc import Callable
