@@ -209,7 +209,7 @@ def failure_at(cause: Cause, index: Any, name: str = "") -> Status:
     The index counts the rows of the array that is named, or else the steps of a filter.
     """
     index = jnp.broadcast_to(index, 8)
-    return at_index(Status(encode(cause, 0, name, not name) * jnp.isfinite(index)), index)
+    return at_index(Status(jnp.isfinite(index) * encode(cause, 0, name, not name)), index)
 
 
 def at_index(status: Status, index: Any) -> Status:
