@@ -55,5 +55,7 @@ def fastest(method: Method, steps: Steps, start: Moments) -> Solver:
     collapses = wide and lanes_of(observed) == lanes_of(steps.y)
     separate = in_groups(Collapsed(solver) if collapses else solver, shared=False)
     if lanes_of(observed) > 1 and lanes_of(A, Q, H, R, start.P) == 1:
-        return SharedCovariances(in_groups(solver, shared=True), otherwise=separate)
+        # One block runs the shared covariances in a loop of their own, apart from the many means.
+        shared = Steady(T, reuse=False) if solver == Sequential() else solver
+        return SharedCovariances(in_groups(shared, shared=True), otherwise=separate)
     return separate
