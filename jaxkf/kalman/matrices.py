@@ -82,9 +82,8 @@ def varies(array: Any) -> bool:
 def dense(tree: T, convert: Callable[[Matrix], Array] = lambda a: a) -> T:
     """The tree with an array in place of each structured matrix."""
     structured = lambda node: isinstance(node, Structured)  # noqa: E731
-    return jax.tree.map(
-        lambda a: convert(a.dense()) if structured(a) else a, tree, is_leaf=structured
-    )
+    as_array = lambda node: convert(node.dense()) if structured(node) else node  # noqa: E731
+    return jax.tree.map(as_array, tree, is_leaf=structured)
 
 
 def plain_arrays(model: T) -> T:

@@ -174,8 +174,7 @@ class Sum(Summable, Spec):
         ends = np.cumsum(counts)
         check_count(int(ends[-1]), "The number of states", most=limits.STATES)
 
-        def arrays(field: str) -> list[Array]:
-            return [jnp.asarray(getattr(block, field), dtype) for block in blocks]
+        A, Q = (block_diagonal([jnp.asarray(b[i], dtype) for b in blocks]) for i in (0, 1))
 
         def total(field: str, of_states: bool = True) -> Any:
             """The sum of the blocks' terms, whose last axis is first padded to all the states."""
@@ -194,8 +193,8 @@ class Sum(Summable, Spec):
         zero = Diagonal(jnp.zeros(len(known), dtype)) if known.any() else None
         noise = params["noise.variance"] if self._noisy() else jnp.zeros((), dtype)
         return StateSpaceModel(
-            A=block_diagonal(arrays("A")),
-            Q=block_diagonal(arrays("Q")),
+            A=A,
+            Q=Q,
             H=total("H"),
             R=noise if m == 1 else Diagonal(jnp.broadcast_to(noise, m)),
             state_offset=total("state_offset"),
