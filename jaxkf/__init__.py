@@ -3,13 +3,13 @@
 from jaxkf import datasets as datasets
 from jaxkf import models as models
 from jaxkf import plot as plot
+from jaxkf.core.devices import tuned_for as tuned_for
 from jaxkf.core.gaussian import Gaussian as Gaussian
 from jaxkf.core.status import Cause as Cause
 from jaxkf.core.status import ConvergenceWarning as ConvergenceWarning
 from jaxkf.core.status import IdentificationWarning as IdentificationWarning
 from jaxkf.core.status import NumericalError as NumericalError
 from jaxkf.core.status import Status as Status
-from jaxkf.core.tuning import tuned_for as tuned_for
 from jaxkf.data.series import pad_series as pad_series
 from jaxkf.estimation.fit import fit as fit
 from jaxkf.estimation.fit import fit_each as fit_each

@@ -37,7 +37,7 @@ def covariance(
 ) -> tuple[Float[Array, "*stack n n"], Status]:
     """Check for a covariance, whatever the units of its rows, and make it exactly symmetric."""
     n, stack = array.shape[-1], array.shape[:-2]
-    small = n <= tuning.UNROLLED_PIVOTS
+    small = n <= tuning.unrolled_pivots()
     cholesky = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
 
     def faults(matrices: Array) -> list[Array]:

@@ -83,7 +83,7 @@ def in_lapack_layout(function: Callable[..., Array], *matrices: Matrix) -> Matri
     return jnp.moveaxis(function(*(jnp.moveaxis(a, -1, -3) for a in matrices)), -3, -1)
 
 
-def _sweep(step: Callable[[T, int | Array], T], start: T, count: int, few: int) -> T:
+def _sweep(step: Callable[[T, int | Array], T], start: T, count: int, few: float) -> T:
     """Run a step for each pivot: written out when there are few, else as a loop."""
     if count <= few:
         return functools.reduce(step, range(count), start)
@@ -111,7 +111,7 @@ def whiten(C: Matrix) -> tuple[Matrix, Matrix]:
         factor = jnp.where(order > i, column(rows, i), 0) / jnp.where(pivot > 0, pivot, jnp.inf)
         return rows - factor * row(rows, i)
 
-    rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1, tuning.UNROLLED_PIVOTS)
+    rows = _sweep(eliminate, join([C, eye(m, C)]), m - 1, tuning.unrolled_pivots())
     pivots = diagonal(rows[..., :m, :])
     return rows[..., m:, :] * _inverse_root(pivots, pivots > 0, 0), pivots
 
@@ -132,6 +132,24 @@ def _whiten_by_lapack(C: Matrix) -> tuple[Matrix, Matrix]:
     both = lax.map(factor, stack.reshape(-1, *stack.shape[-2:]))
     V, pivots = (jnp.moveaxis(a.reshape(*stack.shape[:-1], -1), -3, -1) for a in both)
     return V, pivots
+
+
+def solve(M: Matrix, B: Matrix) -> Matrix:
+    """M⁻¹ B, by Gauss-Jordan elimination with partial pivoting."""
+    n = M.shape[-2]
+    if not tuning.should_write_out_solve(n):
+        return in_lapack_layout(jnp.linalg.solve, M, B)
+    order = np.arange(n, dtype=M.dtype)[:, None, None]
+
+    def eliminate(rows: Matrix, i: int) -> Matrix:
+        size = jnp.where(order >= i, jnp.abs(lax.stop_gradient(column(rows, i))), -1)
+        largest = jnp.where(size == size.max(-3, keepdims=True), order, n)
+        chosen = order == largest.min(-3, keepdims=True)
+        pivots = jnp.where(chosen, rows, 0).sum(-3, keepdims=True)
+        rows, pivots = jnp.where(chosen, row(rows, i), rows), pivots * (1 / column(pivots, i))
+        return jnp.where(order == i, pivots, rows - column(rows, i) * pivots)
+
+    return functools.reduce(eliminate, range(n), join([M, B]))[..., n:, :]
 
 
 class Triangular(NamedTuple):

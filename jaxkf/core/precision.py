@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxkf.core import tuning
+from jaxkf.core import devices
 from jaxkf.core.programs import UNTRANSFORMED, get_program, transformations_of
 from jaxkf.core.sharding import with_automatic_sharding
 
@@ -53,10 +53,11 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         if (traced := transformed()) or any(isinstance(leaf, jax.Array) for leaf in floating):
             dtype = jax.dtypes.canonicalize_dtype(dtype)
             around = transformations_of(leaves) if traced else UNTRANSFORMED
-            return get_program(pinned, (structure, dtype, static), leaves, around).run(*leaves)
+            with devices.following(leaves):
+                return get_program(pinned, (structure, dtype, static), leaves, around).run(*leaves)
         # JAX remembers an array object as float32 once a trace has read it so. A view is new.
         leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-        with _allow(dtype):
+        with _on_numpy(args, dtype):
             program = get_program(pinned, (structure, dtype, static), leaves)
             return jax.tree.map(lambda a: np.asarray(a)[()], program.run(*leaves))
 
@@ -85,9 +86,9 @@ def _sets_dtype(leaf: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _allow(dtype: np.dtype) -> Iterator[None]:
+def _on_numpy(args: tuple[Any, ...], dtype: np.dtype) -> Iterator[None]:
     wide = dtype == np.float64
-    with jax.enable_x64(wide), tuning.float64_device() if wide else contextlib.nullcontext():
+    with jax.enable_x64(wide), devices.chosen_for(args, wide):
         yield
 
 
@@ -98,7 +99,7 @@ def working_precision(*args: Any) -> Iterator[np.dtype]:
     dtype = _working_dtype(floating)
     by_jax = any(isinstance(leaf, jax.Array) for leaf in floating) or transformed()
     with (
-        contextlib.nullcontext() if by_jax else _allow(dtype),
+        devices.following(floating) if by_jax else _on_numpy(args, dtype),
         jax.default_matmul_precision("highest"),
     ):
         yield jax.dtypes.canonicalize_dtype(dtype)

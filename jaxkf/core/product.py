@@ -14,7 +14,7 @@ from jax import lax
 from jax.interpreters import ad
 from jaxtyping import Array, Float, Shaped
 
-from jaxkf.core import tuning
+from jaxkf.core import devices, tuning
 from jaxkf.core.transforms import define_primitive
 
 Matrix = Float[Array, "... _rows _columns _lanes"]
@@ -22,7 +22,7 @@ Matrix = Float[Array, "... _rows _columns _lanes"]
 
 def product(a: Matrix, b: Matrix) -> Matrix:
     """a b, broadcast over leading axes and lanes."""
-    return _bind(a, b, tuning.platform())
+    return _bind(a, b, devices.platform())
 
 
 def _bind(a: Matrix, b: Matrix, platform: str) -> Matrix:

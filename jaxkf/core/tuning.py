@@ -1,62 +1,23 @@
 """Every choice that is made for speed alone: thresholds, cache budgets, and hints to XLA.
 
-Nothing here changes an answer beyond rounding, and no other module asks which platform this is.
-The figures for a CPU were measured with `python -m bench`. Those for an accelerator aim at few
-kernel launches, and have not been measured on one.
+Nothing here changes an answer beyond rounding. `devices.py` says which device runs the work, and no
+other module asks. The figures were measured with `python -m bench`, on a CPU and on an H100.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
+import os
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-# JAX makes this part of the key of everything that it traces.
-_target = jax.make_user_context(None)
-
-
-@contextlib.contextmanager
-def tuned_for(platform: Literal["cpu", "gpu", "tpu"]) -> Iterator[None]:
-    """Choose methods, chunk sizes and unrolling for another platform than JAX's default one.
-
-    The answers stay the same. Use it around `jax.export` for another platform, or for work that
-    is placed on the CPU of a machine with an accelerator.
-
-    Args:
-        platform: "cpu", "gpu" or "tpu".
-
-    Returns:
-        A context manager. The choice holds inside its `with` block, in this thread.
-
-    >>> import jaxkf as kf
-    >>> with kf.tuned_for("gpu"):
-    ...     print(kf.log_likelihood(kf.StateSpaceModel(A=1, H=1, Q=1, R=1, P0=1), [1.0]).round(4))
-    -1.6349
-    """
-    if platform not in ("cpu", "gpu", "tpu"):
-        raise ValueError(f'platform must be "cpu", "gpu" or "tpu"; got {platform!r}.')
-    with _target(platform):
-        yield
-
-
-def platform() -> Any:
-    """The platform that programs are now tuned for, as `tuned_for` takes it."""
-    name = _target.value or jax.default_backend()
-    return name if name in ("cpu", "tpu") else "gpu"
+from jaxkf.core import devices
 
 
 def _on_cpu() -> bool:
-    return platform() == "cpu"
-
-
-def float64_device() -> contextlib.AbstractContextManager[Any]:
-    """A context in which float64 work can run. A TPU has no float64, so it uses the CPU."""
-    return jax.default_device("cpu") if jax.default_backend() == "tpu" else contextlib.nullcontext()
+    return devices.platform() == "cpu"
 
 
 # Memory
@@ -68,9 +29,19 @@ PROGRAM_BUDGET = 240_000
 STREAM_BLOCK_BYTES = 2**23
 """The streamed samples that go to the device at once: enough to hide the cost of a call."""
 
-SMALL_HISTORY, LARGE_HISTORY = 2**25, 2**28
-"""The bytes of the gains that a gradient keeps for its backward pass. A small history is kept, and
-a large one computed again. So is one in between, if a steady state makes that cheap."""
+
+def history_limits() -> tuple[int, int]:
+    """Two sizes in bytes, for the gains that a gradient keeps for its backward pass.
+
+    A smaller history is kept, and a larger one computed again. So is one in between, if a steady
+    state makes that cheap.
+    """
+    return (2**25, 2**28) if _on_cpu() else (devices.memory() // 4,) * 2
+
+
+def series_in_memory(steps: int, size: int, like: Any) -> int:
+    """How many series the memory holds with their results, at `size` states and measurements."""
+    return max(devices.memory() // (12 * steps * size**2 * like.dtype.itemsize), 16)
 
 
 def rows_per_chunk(numbers: int, like: Any, least: int = 1) -> int:
@@ -96,9 +67,32 @@ def series_per_group(size: int, shared: bool = False) -> float:
     return max(512 // size, 128 if shared else 16) if _on_cpu() else math.inf
 
 
-def searches_per_group(states: int) -> float:
+def fit_size(z: Any) -> float:
+    """The `devices.job_size` of a fit to z (B, T, m), which reads z many times.
+
+    A few series leave an accelerator waiting on the many small steps of the search.
+    """
+    return 8 * z.size if len(z) >= 256 else 0
+
+
+def searches_per_group(searches: int, states: int, in_memory: int) -> int:
     """How many fits to run in one batch. It is small on a CPU, as each waits for the slowest."""
-    return max(128 // states, 16) if _on_cpu() else math.inf
+    if _on_cpu():
+        return min(searches, max(128 // states, 16))
+    return math.ceil(searches / math.ceil(searches / in_memory))
+
+
+def concurrent_groups() -> int:
+    """How many such batches to run at once. A program of small steps keeps only one core busy."""
+    return (os.cpu_count() or 1) if _on_cpu() else 1
+
+
+def evaluations_per_turn() -> int:
+    """The least that a batch of fits does before its finished members are replaced.
+
+    On an accelerator, each turn also sends the batch there and back.
+    """
+    return 6 if _on_cpu() else 24
 
 
 # Loops and branches
@@ -117,13 +111,14 @@ def unrolled_steps() -> int:
     return 1 if _on_cpu() else 4
 
 
-UNROLLED_PIVOTS = 8
-"""Up to this size, a Cholesky factorization is written out and not looped."""
+def unrolled_pivots() -> float:
+    """Up to this size, a Cholesky factorization is written out and not looped."""
+    return math.inf if devices.in_kernel() else 8
 
 
-def unrolled_gram_schmidt(many_lanes: bool) -> int:
+def unrolled_gram_schmidt(many_lanes: bool) -> float:
     """The same for Gram-Schmidt, which is slow to compile. On a CPU it pays only on many lanes."""
-    return 4 * many_lanes if _on_cpu() else UNROLLED_PIVOTS
+    return 4 * many_lanes if _on_cpu() else unrolled_pivots()
 
 
 def block_length(steps: int, states: int, measurements: int) -> int:
@@ -137,14 +132,34 @@ def block_length(steps: int, states: int, measurements: int) -> int:
     return min(range(40, 81), key=lambda length: (-steps % length, abs(length - 64)))
 
 
-def should_run_in_parallel(steps: int, series: int) -> bool:
-    """Whether an accelerator would wait on the launches of a sequential loop over time."""
-    return not _on_cpu() and steps >= 2048 and series < 256
+FUSED_STATES, FUSED_MEASUREMENTS = 8, 9
+"""The largest model that a kernel takes. Its code grows with the cube of the size."""
 
 
-PARALLEL_RUN = 16
-"""The steps that a parallel scan takes in turn. It then does at most half as much work again as
-the leanest scan, and launches about as many kernels."""
+def should_fuse(states: int, measurements: int) -> bool:
+    """Whether to run the loops over time inside GPU kernels."""
+    small = states <= FUSED_STATES and measurements <= FUSED_MEASUREMENTS
+    return small and devices.kernels_are_proven()
+
+
+def should_run_in_parallel(z: Any, series: int, states: int, fused: bool) -> bool:
+    """Whether a sequential loop over z (T, m, 1, lanes) would leave an accelerator waiting.
+
+    A fused loop waits far less, so the series must then be longer.
+    """
+    steps, size = len(z), states + z.shape[1]
+    idle = steps >= 4096 and series < 256 if fused else steps >= 200 and series * size**2 < 2**17
+    return not _on_cpu() and idle and 48 * series * steps * size**2 * z.dtype.itemsize < devices.memory()
+
+
+def parallel_run(steps: int, in_kernels: bool) -> int:
+    """The steps that a parallel scan takes in turn.
+
+    With 16, it does at most half as much work again as the leanest scan, and launches about as
+    many kernels. Inside a kernel a turn costs little, so the fewest levels are best.
+    """
+    levels = math.ceil(math.log(max(steps, 2), 256))
+    return max(math.ceil(steps ** (1 / levels)), 2) if in_kernels else 16
 
 
 def should_collapse(states: int, measurements: int) -> bool:
@@ -163,6 +178,11 @@ def should_blank_in_place(size: int) -> bool:
 def should_call_lapack(size: int) -> bool:
     """Whether a factorization is large enough to repay a call that costs a whole filter step."""
     return _on_cpu() and size > 16
+
+
+def should_write_out_solve(size: int) -> bool:
+    """Whether to solve many small systems by array arithmetic, which a kernel can hold too."""
+    return not _on_cpu() and size <= unrolled_pivots()
 
 
 LONGEST_FUSED_SUM = 32
@@ -202,4 +222,4 @@ def fused_sum(terms: Array, axis: int) -> Array:
 
 def stored_mask(array: Array, keep: Array) -> Array:
     """`array * keep` as a quotient, which XLA stores. It would repeat a product at every use."""
-    return array / jnp.where(keep > 0, 1, jnp.inf)
+    return array * keep if devices.in_kernel() else array / jnp.where(keep > 0, 1, jnp.inf)

@@ -1,6 +1,5 @@
 """Run the compiled search from Python, pausing it to show progress and to drop finished series."""
 
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -11,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxkf.core import tuning
-from jaxkf.core.precision import transformed
+from jaxkf.core import devices, tuning
+from jaxkf.core.precision import transformed, working_precision
 from jaxkf.core.progress import progress
 from jaxkf.core.sharding import is_sharded
 from jaxkf.data.arrays import namespace
@@ -21,8 +20,8 @@ from jaxkf.estimation.task import Task, advance
 
 _FIRST_PAUSE = 20_000
 """A single fit first reports its progress after it has filtered this many measurements."""
-_REGROUP_AFTER, _STRAGGLING = 6, 60
-"""The evaluations after which `fit_each` first regroups its series, and counts one as slow."""
+_STRAGGLING = 60
+"""The evaluations after which `fit_each` counts a series as slow."""
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +38,8 @@ class Driver:
         """Run each search to its end."""
         # Processes that share the work must all take the same steps, whatever their clocks say.
         if transformed() or is_sharded(self.task.data.z):
-            return advance(self.task, state, self.settings)
+            starts = np.size(state.done) // len(self.task.data.z) or 1
+            return advance(self.task, state, self.settings, most=max(self.width // starts, 1))
         return self._run_each(state) if self.task.data.mode == "each" else self._run_one(state)
 
     def gradients(self, state: Search, offsets: np.ndarray, unit: Any) -> Float[Array, "*B k p"]:
@@ -82,21 +82,21 @@ class Driver:
         """Run the searches of `fit_each` in batches, which are refilled with unfinished ones.
 
         Each starting point of each series is a search of its own. Their states are kept in flat
-        NumPy arrays. A program of small steps keeps only one core busy, so each core runs a batch.
+        NumPy arrays.
         """
         shape, total, width = np.shape(state.done), np.size(state.done), self.width
         flat = jax.tree.map(lambda a: np.array(a).reshape(total, *a.shape[len(shape) :]), state)
         (leaves, structure), starts = jax.tree.flatten(flat), total // shape[0]
-        x64, platform, cores = jax.enable_x64.value, tuning.platform(), os.cpu_count() or 1
         spent = np.zeros(total, int)
+        with working_precision(self.task):
+            cores, least = tuning.concurrent_groups(), tuning.evaluations_per_turn()
 
+        @devices.with_these_settings
         def run_batch(chosen: np.ndarray) -> None:
-            rows, evaluations = np.resize(chosen, width), _REGROUP_AFTER + spent[chosen].min() // 4
-            # The caller's `with` blocks do not reach other threads.
-            with jax.enable_x64(x64), tuning.tuned_for(platform):
-                task = replace(self.task, data=self.task.data.take(rows // starts))
-                batch = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
-                batch = jax.device_get(advance(task, batch, self._pausing_after(evaluations)))
+            rows, evaluations = np.resize(chosen, width), least + spent[chosen].min() // 4
+            task = replace(self.task, data=self.task.data.take(rows // starts))
+            batch = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
+            batch = jax.device_get(advance(task, batch, self._pausing_after(evaluations)))
             for leaf, new in zip(leaves, jax.tree.leaves(batch), strict=True):
                 leaf[chosen] = new[: len(chosen)]
             spent[chosen] += evaluations

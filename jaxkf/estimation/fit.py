@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxkf.core import limits, tuning
-from jaxkf.core.precision import as_key, transformed
+from jaxkf.core.precision import as_key, transformed, working_precision
 from jaxkf.core.sharding import is_sharded, to_host
 from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
 from jaxkf.data.arrays import non_negative
@@ -22,6 +22,7 @@ from jaxkf.estimation.search import Settings
 from jaxkf.estimation.spec import Spec
 from jaxkf.estimation.task import Task, begin, finish
 from jaxkf.estimation.uncertainty import LazyUncertainty
+from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.solvers.choose import Method
 
 
@@ -156,8 +157,8 @@ def _estimate(
     task = Task.of(spec, data, labels, method)
     state, model = begin(task, key, starts=starts, with_optax=optimizer is not None)
     task.check_index(model, labels)
-    most = tuning.searches_per_group((model.A.shape[1:] or (1,))[-1]) if each else np.inf
-    driver = Driver(_simplified(task), settings, int(min(state.done.size, most)))
+    width = _batch_width(task, model, state.done.size) if each else state.done.size
+    driver = Driver(_simplified(task), settings, width)
     if optimizer is not None:
         optimizer = Optimizer.of(optimizer, batch_size, driver.task)
         state = train(driver.task, state, key, optimizer, int(settings.max_iter))
@@ -165,6 +166,13 @@ def _estimate(
     public = model, log_likelihood, count, state.converged, state.iterations, state.status
     uncertainty, p = LazyUncertainty(driver, state), state.best.x.shape[-1]
     return FitResult(*public, values, spec, task, uncertainty, p, labels, input_columns(inputs))
+
+
+def _batch_width(task: Task, models: StateSpaceModel, searches: int) -> int:
+    """How many of the searches of `fit_each` to run at once."""
+    with working_precision(task):
+        states = (models.A.shape[1:] or (1,))[-1]
+        return tuning.searches_per_group(searches, states, task.series_in_memory(models))
 
 
 def _simplified(task: Task) -> Task:

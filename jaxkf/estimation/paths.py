@@ -76,8 +76,16 @@ class FittedForecast(Labelled):
 
 def _per_series(task: Task, values: Any, function: Callable[[Series], T]) -> T:
     """Call a function on each series, with the model of its own estimate."""
-    values = paramax.unwrap(values)
-    return task.for_each_estimate(lambda task, own: task.for_each_series(function, own), values)
+    return _per_estimate(task, values, lambda task, own: task.for_each_series(function, own))
+
+
+def _per_estimate(task: Task, values: Any, function: Callable[[Task, Any], T]) -> T:
+    """Call a function on the task and the values of each estimate, in groups that fit in memory."""
+    values, most = paramax.unwrap(values), 0
+    if task.data.mode == "each":
+        models = eqx.filter_eval_shape(task.for_each_estimate, Task.model, values)
+        most = task.series_in_memory(models)
+    return task.for_each_estimate(function, values, most=most)
 
 
 @compiled
@@ -136,4 +144,4 @@ def score(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
     def one(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
         return task.model(values), *task.log_likelihood(values), task.n_observations(values)
 
-    return task.for_each_estimate(one, paramax.unwrap(values))
+    return _per_estimate(task, values, one)

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxkf.core import devices, tuning
 from jaxkf.core.gaussian import LOG_2PI
 from jaxkf.core.precision import cast, compiled
 from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps, nan_unless
-from jaxkf.core.transforms import refuse_derivative
+from jaxkf.core.transforms import map_chunks, refuse_derivative
 from jaxkf.data.labels import Labels
 from jaxkf.estimation import search
 from jaxkf.estimation.coordinates import coordinate_info, flatten, hide_static, values_at
@@ -82,15 +83,24 @@ class Task(eqx.Module):
         """The tree of starting parameters of one estimate."""
         return self.spec.bind(self.data.inputs.tree).initial_params(self.data.z)
 
-    def for_each_estimate(self, function: Callable[..., T], *args: Any) -> T:
-        """Call `function(task, *args)` with the task of each estimate and its row of each arg."""
+    def for_each_estimate(self, function: Callable[..., T], *args: Any, most: int = 0) -> T:
+        """Call `function(task, *args)` with the task of each estimate and its row of each arg.
+
+        With `most`, about that many estimates are taken at a time.
+        """
         if self.data.mode != "each":
             return function(self, *args)
 
         def alone(data: FitData, *args: Any) -> T:
             return function(replace(self, data=replace(data.take(None), mode="one")), *args)
 
-        return jax.vmap(alone)(self.data, *args)
+        rows = self.data, *args
+        return map_chunks(lambda rows: jax.vmap(alone)(*rows), rows, most or len(self.data.z))
+
+    def series_in_memory(self, model: StateSpaceModel) -> int:
+        """How many series can be filtered at once under a model, or a stack of them."""
+        (_, T, m), n = self.data.z.shape, (model.A.shape[self.has_many_models :] or (1,))[-1]
+        return tuning.series_in_memory(T, n + m, self.data.z)
 
     def for_each_series(self, function: Callable[[Series], T], values: Any) -> T:
         """Build the model for each series of one estimate, and call a function on the `Series`."""
@@ -133,6 +143,11 @@ class Task(eqx.Module):
         return -jnp.where(count > 0, count * terms, 0).sum()
 
 
+@devices.job_size.register
+def _job_size(task: Task, *_: Any) -> float:
+    return tuning.fit_size(task.data.z)
+
+
 def _random_starts(key: Array, x: Array, tree: Any, count: int) -> Float[Array, "starts p"]:
     """`count - 1` points around x. Standard deviations are rescaled, and the rest are shifted."""
     info, normal = coordinate_info(tree), jax.random.normal(key, (2, count, len(x)), x.dtype)[:, 1:]
@@ -171,7 +186,7 @@ def begin(task: Task, key: Any, *, starts: int, with_optax: bool) -> tuple[Searc
 
 
 @compiled
-def advance(task: Task, state: Search, settings: Settings) -> Search:
+def advance(task: Task, state: Search, settings: Settings, *, most: int = 0) -> Search:
     """Run each search until it ends, or has made `settings.max_evaluations` evaluations."""
 
     def one(task: Task, state: Search) -> Search:
@@ -189,7 +204,7 @@ def advance(task: Task, state: Search, settings: Settings) -> Search:
 
         return search.advance(state, objective, coordinate_info(tree), task.data.count(), settings)
 
-    return task.for_each_estimate(one, state)
+    return task.for_each_estimate(one, state, most=most)
 
 
 @compiled

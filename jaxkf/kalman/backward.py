@@ -11,6 +11,7 @@ import abc
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from jaxkf.core.linalg import Matrix, mm, tr
 from jaxkf.kalman import diffuse
@@ -42,7 +43,7 @@ class Backward(NamedTuple):
 class TwoPassQuery(Query):
     """A query that is answered from r and N, over some steps at a time.
 
-    Each array that its methods return has a row for each of those steps, or one for them all.
+    Each array that its methods return has a row for each of those steps, or one that sums them.
     """
 
     @abc.abstractmethod
@@ -65,9 +66,6 @@ class TwoPassQuery(Query):
         If `basis` is the posterior of the diffuse states, the means are `diffuse.mixed` by it.
         """
 
-        def columns(mean: Matrix) -> Matrix:
-            return mean if basis is None else diffuse.mixed(mean, basis)
-
         def covariances(N: Cov, block: tuple[Steps, Kept, Means]) -> tuple[Cov, Any]:
             now, kept, _ = block
             factors, VH = Factors.of(now, kept.K, kept.V), mm(kept.V, now.H)
@@ -75,7 +73,8 @@ class TwoPassQuery(Query):
             AP = None if kept.P is None else mm(now.A, kept.P)
             return Cov(first), (factors, AP, self.from_N(Backward(now, factors, AP), kept, each))
 
-        def means(r: Matrix, block: tuple[Steps, Any, Means], table: Any) -> tuple[Matrix, Any]:
+        def means(basis: Any, r: Matrix, block: tuple[Steps, Any, Means], table: Any) -> Any:
+            columns = lambda a: a if basis is None else diffuse.mixed(a, basis)  # noqa: E731
             (now, _, forward), (factors, AP, part) = block, table
             e = columns(forward.e)
             score = mm(tr(now.H), mm(tr(factors.V), e))
@@ -84,4 +83,5 @@ class TwoPassQuery(Query):
             return first, self.from_r(Backward(now, factors, AP), part, each, e, smoothed)
 
         ends = Moments(jnp.zeros_like(start.x), Cov(jnp.zeros_like(start.P.cov)))
-        return solver.backward(Halves(covariances, means, ends), steps, history, self.keep)
+        halves = Halves(covariances, Partial(means, basis), ends)
+        return solver.backward(halves, steps, history, self.keep)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxkf.core import devices, tuning
 from jaxkf.core.linalg import Matrix
 from jaxkf.core.precision import eps
 from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps
@@ -22,6 +23,7 @@ from jaxkf.kalman.model import (
     check_steps,
     full_shape,
     prior_of,
+    sizes,
 )
 from jaxkf.kalman.prior import make_diffuse, natural_scale, proper_prior
 from jaxkf.kalman.step import Affine, Cov, Moments, log_likelihood, predict
@@ -125,6 +127,13 @@ class Problem(NamedTuple):
         status = diagnose(likelihood.accuracy, likelihood.e, H, self.z, observed, resolution)
         collinear = failure(Cause.COLLINEAR, likelihood.collinear.any())
         return first_failure(self.status, status, collinear)
+
+
+@devices.job_size.register
+def _job_size(model: StateSpaceModel, *others: Any) -> float:
+    """An accelerator is sure to be faster on one series only if its kernels take the model."""
+    size = devices.job_size(None, model, *others)
+    return size if size >= devices.LARGE_JOB and tuning.should_fuse(*sizes(model)[:2]) else 0
 
 
 def as_measurements(z: Any) -> tuple[Any, float]:

@@ -134,13 +134,13 @@ def _track(
     x0 = jnp.concatenate([layout.difference(start, mean[0]), velocity * dt])
     known = Prior(np.zeros_like(A), at="first")
     model = StateSpaceModel(A=A, W=B, Q=Diagonal(1 / r), H=H, R=cov, x0=x0, P0=known)
-    best = kalman_smoother(model, target, method="sequential")
+    best = kalman_smoother(model, target)
     x, v = best.mean[:, :n], best.mean[:, n:] / dt
 
     # Backwards in time, the control's Riccati recursion is that of the transposed filter.
     roots = (Factored.of(cov).whitening @ H).mT[::-1]
     dual = StateSpaceModel(A=A.T, W=roots, Q=H @ H.T, H=B.T, R=Diagonal(r), P0=np.zeros_like(A))
-    riccati = kalman_filter(dual, jnp.zeros_like(x), method="sequential")
+    riccati = kalman_filter(dual, jnp.zeros_like(x))
     gain = riccati.gain[-2::-1].mT @ A / jnp.repeat(jnp.stack([dt**2, dt]), n)
 
     status = first_failure(status, r_status, best.status, riccati.status)

@@ -121,7 +121,7 @@ def bend(path: Gaussian, via: Via, layout: Layout) -> tuple[tuple[Array, Array],
     A, W, H = blocks([1, 1], [0, 1]), blocks([1], [1]), blocks([1, 0])
     Q = typical * (h / _LENGTH) ** 3
     model = StateSpaceModel(A=A, W=W, Q=Q, H=H, R=pseudo.cov, P0="diffuse")
-    smoothed = kalman_smoother(model, pseudo.mean, method="sequential")
+    smoothed = kalman_smoother(model, pseudo.mean)
     status = first_failure(status, failure(Cause.CLASH, ~possible, "via.phase"), smoothed.status)
     return (layout.move(path.mean, smoothed.mean[:, :n]), _narrowed(path.cov, points)), status
 

@@ -9,7 +9,7 @@ from jax import lax
 import jaxkf as kf
 from jaxkf.core.linalg import mm
 from jaxkf.core.status import nan_unless
-from jaxkf.kalman.solvers.parallel import prefixes
+from jaxkf.kalman.solvers.parallel import Parallel
 
 SHAPES = [
     ((3, 4, 1), (4, 2, 1)),
@@ -51,7 +51,7 @@ def test_prefixes_match_the_associative_scan(steps, reverse):
     turns = np.linalg.qr(np.random.default_rng(steps).normal(size=(steps, 3, 3)))[0][..., None]
     ours, theirs = (
         jax.jit(lambda turns, scan=scan: scan(plain, turns, reverse))(turns)
-        for scan in (prefixes, lax.associative_scan)
+        for scan in (Parallel().prefixes, lax.associative_scan)
     )
     np.testing.assert_allclose(ours, theirs, atol=1e-12)
 

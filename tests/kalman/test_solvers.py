@@ -23,7 +23,7 @@ SOLVERS = [
     Steady(4, reuse=True),
     Steady(5, reuse=False),
     Parallel(),
-    Collapsed(Sequential()),
+    Collapsed(Sequential(), Sequential()),
     InGroups(Sequential(), 2),
     SharedCovariances(Sequential(), otherwise=Sequential()),
 ]
@@ -68,7 +68,7 @@ def test_the_choice_follows_the_sizes_and_the_structure():
     assert chosen(100, 30, np.eye(30)) == Sequential()
     assert chosen(640, 1, 1.0) == Steady(64, reuse=True)
     assert chosen(640, 1, np.ones((640, 1, 1))) == Steady(64, reuse=False)
-    assert chosen(100, 30, kf.Diagonal(np.ones(30))) == Collapsed(Sequential())
+    assert chosen(100, 30, kf.Diagonal(np.ones(30))) == Collapsed(Sequential(), Sequential())
 
 
 def test_structure_reaches_the_solver_and_changes_no_answer():

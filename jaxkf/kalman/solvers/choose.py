@@ -9,13 +9,15 @@ from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import lanes_of
 from jaxkf.kalman.solvers.batched import InGroups, SharedCovariances
 from jaxkf.kalman.solvers.collapsed import Collapsed
-from jaxkf.kalman.solvers.interface import Answer, Query, Solver
+from jaxkf.kalman.solvers.fused import Fused
+from jaxkf.kalman.solvers.interface import Answer, Query, Recursion, Solver
 from jaxkf.kalman.solvers.parallel import Parallel
 from jaxkf.kalman.solvers.sequential import Sequential
 from jaxkf.kalman.solvers.steady import Steady
 from jaxkf.kalman.step import Moments
 
-Method = Literal["auto", "sequential", "parallel"] | Solver
+_NAMES = "auto", "sequential", "parallel", "fused"
+Method = Literal["auto", "sequential", "parallel", "fused"] | Solver
 """What users pass as `method=`. A solver is used as it is, which is how tests compare them."""
 
 
@@ -28,34 +30,66 @@ def solve(steps: Steps, start: Moments, *, query: Query, method: Method, fast: b
     return solver.solve(query, steps, start)
 
 
-def plain(method: Method, steps: Steps, start: Moments) -> Solver:
+def plain(method: Method, steps: Steps, start: Moments) -> Recursion:
     """The solver for a method that JAX can differentiate."""
-    if method not in ("auto", "sequential", "parallel") and not isinstance(method, Solver):
-        raise ValueError(f'method must be "auto", "sequential" or "parallel"; got {method!r}.')
-    if method == "auto" and tuning.should_run_in_parallel(len(steps.y), lanes_of(steps, start)):
+    if method not in _NAMES and not isinstance(method, Solver):
+        raise ValueError(f"method must be one of {', '.join(map(repr, _NAMES))}; got {method!r}.")
+    if method == "auto" and _leaves_idle(steps, start, fused=False):
         return Parallel(fallback=Sequential())
     return Parallel() if method == "parallel" else Sequential()
 
 
 def fastest(method: Method, steps: Steps, start: Moments) -> Solver:
-    """The plain solver, with every fast path that these steps allow."""
-    solver, series = plain(method, steps, start), lanes_of(steps, start)
+    """The solver for a method, with every fast path that these steps allow."""
     A, Q, H, R, observed = steps.covariance_inputs
-    T, (m, n, _) = len(observed), H.shape[-3:]
-    if solver == Sequential() and (length := tuning.block_length(T, n, m)) < T:
-        constant = not any(matrix.varies for matrix in (A, Q.cov, H, R.cov))
-        solver = Steady(length, reuse=constant and tuning.loops_are_cheap())
-
-    def in_groups(solver: Solver, shared: bool) -> Solver:
-        size = tuning.series_per_group(n + m, shared)
-        return InGroups(solver, int(size)) if series >= 2 * size else solver
-
+    series, T, (m, n, _) = lanes_of(steps, start), len(observed), H.shape[-3:]
     # A collapse depends on y, so series that could share their covariances would no longer.
     wide = isinstance(R.cov, DiagonalMatrix) and tuning.should_collapse(n, m)
     collapses = wide and lanes_of(observed) == lanes_of(steps.y)
-    separate = in_groups(Collapsed(solver) if collapses else solver, shared=False)
+    whole = _in_xla(method, steps, start)
+    fused = _in_kernels(method, steps, start, n + 1 if collapses else m)
+    solver = Collapsed(fused or whole, whole) if collapses else fused or whole
+
+    def in_groups(solver: Solver, size: float) -> Solver:
+        return InGroups(solver, int(size)) if series >= 2 * size else solver
+
+    if fused:
+        return in_groups(solver, tuning.series_in_memory(T, n + m, observed))
+    separate = in_groups(solver, tuning.series_per_group(n + m, shared=False))
     if lanes_of(observed) > 1 and lanes_of(A, Q, H, R, start.P) == 1:
         # One block runs the shared covariances in a loop of their own, apart from the many means.
-        shared = Steady(T, reuse=False) if solver == Sequential() else solver
-        return SharedCovariances(in_groups(shared, shared=True), otherwise=separate)
+        shared = Steady(T, reuse=False) if whole == Sequential() else whole
+        shared = in_groups(shared, tuning.series_per_group(n + m, shared=True))
+        return SharedCovariances(shared, otherwise=separate)
     return separate
+
+
+def _in_xla(method: Method, steps: Steps, start: Moments) -> Recursion:
+    """The plain solver, or the same in blocks of steps."""
+    solver, (A, Q, H, R, observed) = plain(method, steps, start), steps.covariance_inputs
+    T, (m, n, _) = len(observed), H.shape[-3:]
+    if solver == Sequential() and (length := tuning.block_length(T, n, m)) < T:
+        constant = not any(matrix.varies for matrix in (A, Q.cov, H, R.cov))
+        return Steady(length, reuse=constant and tuning.loops_are_cheap())
+    return solver
+
+
+def _in_kernels(method: Method, steps: Steps, start: Moments, m: int) -> Recursion | None:
+    """The solver that runs in GPU kernels for m measurements a step, if one should."""
+    n, use = len(start.x), "unless exported"
+    if method == "fused":
+        if n > tuning.FUSED_STATES or m > tuning.FUSED_MEASUREMENTS:
+            raise ValueError(
+                f'method="fused" takes at most {tuning.FUSED_STATES} states and '
+                f'{tuning.FUSED_MEASUREMENTS} measurements; got {n} and {m}. Use method="auto".'
+            )
+        return Fused()
+    if method == "sequential" or not tuning.should_fuse(n, m):
+        return None
+    if method == "parallel":
+        return Parallel(kernels=use)
+    return Parallel(Fused(use), use) if _leaves_idle(steps, start, fused=True) else Fused(use)
+
+
+def _leaves_idle(steps: Steps, start: Moments, fused: bool) -> bool:
+    return tuning.should_run_in_parallel(steps.y, lanes_of(steps, start), len(start.x), fused)

@@ -69,6 +69,7 @@ class Collapsed(Solver):
     """Solves the collapsed panel, or the whole one if the collapse is inaccurate."""
 
     inner: Solver
+    whole: Solver
 
     def solve(self, query: Query, steps: Steps, start: Moments) -> Answer:
         lanes = lanes_of(steps, start)
@@ -83,5 +84,5 @@ class Collapsed(Solver):
         exact = singular(accuracy, dense(steps.H), steps.observed)
         exact |= pivots < (_NEARLY_EXACT * steps.y) ** 2
         inaccurate = exact.any() | ~jnp.isfinite(value).all() | accuracy.wrong.any()
-        whole = lambda _: widen(self.inner.solve(query, steps, start), lanes)  # noqa: E731
+        whole = lambda _: widen(self.whole.solve(query, steps, start), lanes)  # noqa: E731
         return only_if(inaccurate, whole, widen((likelihood, rest), lanes))

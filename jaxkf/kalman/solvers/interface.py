@@ -51,7 +51,8 @@ class Halves(NamedTuple):
     covariances: Callable[[Cov, Any], tuple[Cov, Any]]
     """Takes P and a block. Gives the next P and a table, which depend on no measured value."""
     means: Callable[[Matrix, Any, Any], tuple[Matrix, Any]]
-    """Takes x, a block and its table. Gives the next x and the block's outputs."""
+    """Takes x, a block and its table. Gives the next x and the block's outputs. In a backward
+    pass it is a pytree, whose leaves are any other arrays that it reads."""
     start: Moments
 
 

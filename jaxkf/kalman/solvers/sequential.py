@@ -13,6 +13,13 @@ from jaxkf.kalman.solvers.interface import History, Keep, Means, Recursion, asse
 from jaxkf.kalman.step import Affine, Moments, Update, predict, update
 
 
+def advance(predicted: Moments, now: Steps) -> tuple[Moments, Update]:
+    """The next predicted state, and the update that led to it."""
+    A, c, Q, H, R, y, observed = now
+    updated = update(predicted, Affine(H, jnp.zeros_like(y), R), y, observed)
+    return predict(updated.moments, Affine(A, c, Q)), updated
+
+
 @dataclasses.dataclass(frozen=True)
 class Sequential(Recursion):
     """One update and one prediction for each step, in order."""
@@ -21,9 +28,8 @@ class Sequential(Recursion):
         varying, constant = eqx.partition(steps, varies)
 
         def step(predicted: Moments, row: Steps) -> tuple[Moments, tuple[Moments, Update]]:
-            A, c, Q, H, R, y, observed = eqx.combine(row, constant)
-            updated = update(predicted, Affine(H, jnp.zeros_like(y), R), y, observed)
-            return predict(updated.moments, Affine(A, c, Q)), (predicted, updated)
+            following, updated = advance(predicted, eqx.combine(row, constant))
+            return following, (predicted, updated)
 
         _, (predicted, updated) = lax.scan(step, start, varying, unroll=tuning.unrolled_steps())
         accuracy, _ = assess(steps, predicted.P, updated.gain)

@@ -51,9 +51,10 @@ class Steady(Recursion):
         size = T * query.history_size(n, m) * lanes * steps.y.dtype.itemsize
         keeping = functools.partial(query.answer, self, steps, start)
         recomputing = functools.partial(query.answer, replace(self, checkpoints=True), steps, start)
-        if size > tuning.LARGE_HISTORY:
+        small, large = tuning.history_limits()
+        if size > large:
             return recomputing()
-        if size > tuning.SMALL_HISTORY and self.reuse:
+        if size > small and self.reuse:
             return lax.cond(_same_gaps(self._split(steps)).mean() > 0.5, recomputing, keeping)
         return keeping()
 
