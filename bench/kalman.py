@@ -48,6 +48,12 @@ def dynamax_filter(arrays, z):
     return found.marginal_loglik, found.filtered_means, found.filtered_covariances
 
 
+def dynamax_parallel(arrays, z):
+    from dynamax.linear_gaussian_ssm import parallel_lgssm_filter
+
+    return parallel_lgssm_filter(dynamax_model(*arrays), z).marginal_loglik
+
+
 def kalman_py_result(arrays, z):
     # Its public class converts the matrices to NumPy, so cannot be differentiated.
     from kalman_py.backends.jax_backend import _kalman_filter

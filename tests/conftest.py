@@ -20,6 +20,11 @@ os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 # Tracing makes many small objects, and collecting them less often saves a tenth of the time.
 gc.set_threshold(100_000, 20, 100)
 
+# On a GPU every test runs there, however small it is, and several processes may share the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if jax.default_backend() == "gpu":
+    jax.config.update("jax_default_device", jax.devices()[0])
+
 shapes.import_jaxkf()
 
 
@@ -44,7 +49,7 @@ def recorded():
     return load
 
 
-@pytest.fixture(params=["sequential", "parallel"])
+@pytest.fixture(params=["sequential", "parallel", *["fused"] * (jax.default_backend() == "gpu")])
 def method(request):
     return request.param
 

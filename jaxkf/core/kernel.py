@@ -128,7 +128,9 @@ def _by_kernel(*arrays: Any, loop: _Loop) -> list[Any]:
         lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
     )
     names = {"grid_names": ("blocks",), "kernel_name": "jaxkf_scan"}
-    return plgpu.kernel(body, out_type=results, grid=grid, compiler_params=options, **names)(*arrays)
+    return plgpu.kernel(body, out_type=results, grid=grid, compiler_params=options, **names)(
+        *arrays
+    )
 
 
 def _run(loop: _Loop, given: Any, results: Any, lanes: Any, shape: Any, in_registers: Any) -> None:

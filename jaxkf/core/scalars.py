@@ -40,7 +40,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "neg": np.negative,
     "abs": np.abs,
-    "sqrt": np.sqrt,
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "max": np.maximum,
     "min": np.minimum,
@@ -130,6 +129,8 @@ class Program:
                 return self._each("select_n", a, 0.0, 1.0) if from_flags else a
             case "square" | "integer_pow" if params.get("y", 2) == 2:
                 return self._each("mul", a, a)
+            case "sqrt":  # Mosaic GPU has none in JAX 0.10.
+                return self._each("div", 1.0, self._each("rsqrt", a))
             case "jaxkf_product":
                 terms = self._each("mul", a[..., None, :], others[0][..., None, :, :, :])
                 return self._reduce("add", terms, [-3])
@@ -139,7 +140,9 @@ class Program:
                 return self._each(name, a, *others)
         raise NotImplementedError(f"A kernel cannot hold the operation {name}.")
 
-    def evaluate(self, wanted: Sequence[Any], values: dict[Scalar, Any], constant: Any) -> list[Any]:
+    def evaluate(
+        self, wanted: Sequence[Any], values: dict[Scalar, Any], constant: Any
+    ) -> list[Any]:
         """Compute some entries in JAX, from the inputs' `values` and a `constant(number)`."""
         needed, values = needs(wanted), dict(values)
         value = lambda a: values[a] if isinstance(a, Scalar) else constant(a)  # noqa: E731

@@ -149,7 +149,11 @@ def should_run_in_parallel(z: Any, series: int, states: int, fused: bool) -> boo
     """
     steps, size = len(z), states + z.shape[1]
     idle = steps >= 4096 and series < 256 if fused else steps >= 200 and series * size**2 < 2**17
-    return not _on_cpu() and idle and 48 * series * steps * size**2 * z.dtype.itemsize < devices.memory()
+    return (
+        not _on_cpu()
+        and idle
+        and 48 * series * steps * size**2 * z.dtype.itemsize < devices.memory()
+    )
 
 
 def parallel_run(steps: int, in_kernels: bool) -> int:

@@ -48,7 +48,9 @@ def recur_once(x: Matrix, F: Matrix, u: Matrix, reverse: bool, both: bool) -> Ma
     return mm(F, mm(x, tr(F)) if both else x) + u
 
 
-def recur(F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False) -> Ends:
+def recur(
+    F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False, scan: Any = scan
+) -> Ends:
     """Apply `recur_once` at every step."""
     return scan(lambda x, step: (recur_once(x, *step, reverse, both), x), x, (F, u), reverse)
 

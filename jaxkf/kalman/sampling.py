@@ -16,9 +16,8 @@ from jaxkf.data.arrays import optional_array
 from jaxkf.kalman.matrices import dense
 from jaxkf.kalman.model import StateSpaceModel, check_steps, prior_of, sizes
 from jaxkf.kalman.problem import System, as_series, series_shape
-from jaxkf.kalman.recurrences import recur
 from jaxkf.kalman.smoother import smooth
-from jaxkf.kalman.solvers.choose import Method
+from jaxkf.kalman.solvers.choose import Method, propagate
 from jaxkf.kalman.step import Affine
 from jaxkf.kalman.system import checked, checked_covariance, into_and_out
 
@@ -124,7 +123,7 @@ def _simulate(
     first, (A, c, _) = into_and_out(transition)
     if prior.at == "before":
         x = mm(first.matrix, x) + first.offset
-    states = recur(A, c, x)[1]
+    states = propagate(A, c, x)
     z = mm(H, states) + d
     status = first_failure(status, failure(Cause.OVERFLOW, ~jnp.isfinite(z)))
     return nan_unless(status.ok, (states[..., 0, 0], z[..., 0, 0])), status

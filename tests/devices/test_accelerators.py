@@ -61,9 +61,9 @@ def exported(work, given):
 
 
 @pytest.mark.parametrize("name", WORK)
-def test_lowers_with_no_callback_and_at_full_precision(name):
+def test_exports_with_no_callback_or_kernel_and_at_full_precision(name):
     program = exported(*WORK[name]())
-    assert "callback" not in program
+    assert "callback" not in program and "mosaic" not in program
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", program)
     assert not [line for line in products if "HIGHEST, HIGHEST" not in line]
 

@@ -44,10 +44,8 @@ def with_gradient(f):
 
 @pytest.mark.parametrize("history", ["kept", "computed again", "chosen by the gaps"])
 def test_value_and_gradient_through_blocks(history, monkeypatch):
-    if history != "kept":
-        monkeypatch.setattr(tuning, "SMALL_HISTORY", 0)
-    if history == "computed again":
-        monkeypatch.setattr(tuning, "LARGE_HISTORY", 0)
+    limits = {"kept": (2**30, 2**30), "computed again": (0, 0), "chosen by the gaps": (0, 2**30)}
+    monkeypatch.setattr(tuning, "history_limits", lambda: limits[history])
     jax.clear_caches()
     ours, theirs = with_gradient(kf.log_likelihood), with_gradient(plain)
     for model, z in long_series(0), random_model(1, T=1009, gaps=0.1):

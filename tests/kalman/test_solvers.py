@@ -63,7 +63,8 @@ def test_the_choice_follows_the_sizes_and_the_structure():
     def chosen(T, m, R):
         model = kf.StateSpaceModel(A=np.eye(2), H=np.ones((m, 2)), Q=np.eye(2), R=R, P0=np.eye(2))
         steps, start = jax.eval_shape(lambda *a: Problem.of(*a)[:2], model, np.zeros((T, m)))
-        return fastest("auto", steps, start)
+        with kf.tuned_for("cpu"):
+            return fastest("auto", steps, start)
 
     assert chosen(100, 30, np.eye(30)) == Sequential()
     assert chosen(640, 1, 1.0) == Steady(64, reuse=True)

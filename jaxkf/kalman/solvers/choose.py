@@ -4,6 +4,7 @@ from typing import Literal
 
 from jaxkf.core import tuning
 from jaxkf.core.fast_primal import fast_primal
+from jaxkf.core.linalg import Matrix
 from jaxkf.kalman.matrices import DiagonalMatrix
 from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import lanes_of
@@ -28,6 +29,17 @@ def solve(steps: Steps, start: Moments, *, query: Query, method: Method, fast: b
         return plain(method, steps, start).solve(query.under_derivative(), steps, start)
     solver = method if isinstance(method, Solver) else fastest(method, steps, start)
     return solver.solve(query, steps, start)
+
+
+def propagate(A: Matrix, c: Matrix, x: Matrix) -> Matrix:
+    """Each x of the recurrence x ← A x + c, which is all that a simulation runs over time."""
+    fuses = tuning.should_fuse(len(x), 0)
+    return _propagate_in_kernel(A, c, x) if fuses else Sequential().recur(A, c, x)[1]
+
+
+@fast_primal
+def _propagate_in_kernel(A: Matrix, c: Matrix, x: Matrix, *, fast: bool) -> Matrix:
+    return (Fused("unless exported") if fast else Sequential()).recur(A, c, x)[1]
 
 
 def plain(method: Method, steps: Steps, start: Moments) -> Recursion:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from jaxkf.core.kernel import Use, kernel_scan
 from jaxkf.core.linalg import Matrix
-from jaxkf.kalman import recurrences
 from jaxkf.kalman.accuracy import Accuracy
 from jaxkf.kalman.matrices import varies
 from jaxkf.kalman.problem import Steps
+from jaxkf.kalman.recurrences import Ends, recur, recur_once
 from jaxkf.kalman.solvers.interface import Halves, History, Keep, Means, Recursion, assess
 from jaxkf.kalman.solvers.sequential import advance
 from jaxkf.kalman.step import Moments
@@ -34,7 +34,7 @@ class Fused(Recursion):
             return (following, jnp.maximum(floor, accuracy.floor[0])), outputs
 
         carry = start, jnp.zeros_like(start.x[:, :1])
-        (_, floor), (pivots, kept, means) = kernel_scan(step, carry, steps, use=self.use)
+        (_, floor), (pivots, kept, means) = self._scan(step, carry, steps)
         return History(Accuracy(pivots, floor[None], jnp.zeros_like(pivots[:, :1])), kept, means)
 
     def backward(self, halves: Halves, steps: Steps, history: History, keep: Keep) -> Any:
@@ -54,15 +54,19 @@ class Fused(Recursion):
             return (ends, jax.tree.map(jnp.add, carry[1], terms)), rows
 
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), eqx.filter(shapes, summed))
-        (ends, sums), rows = kernel_scan(step, (halves.start, zeros), given, True, use=self.use)
+        (ends, sums), rows = self._scan(step, (halves.start, zeros), given, reverse=True)
         return ends, eqx.combine(jax.tree.map(lambda a: a[None], sums), rows)
 
-    @staticmethod
-    def recur(F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False) -> Any:
+    def recur(
+        self, F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False
+    ) -> Ends:
         if len(u) > 1:
-            return recurrences.recur(F, u, x, reverse, both)
-        return recurrences.recur_once(x, F, u, reverse, both)[0], x[None]
+            return recur(F, u, x, reverse, both, self._scan)
+        # This is one step, inside the kernel of `backward`.
+        return recur_once(x, F, u, reverse, both)[0], x[None]
 
     def accumulate(self, combine: Callable[[Any, Any], Any], nothing: Any, steps: Any) -> Any:
-        step = lambda total, now: (combine(total, now),) * 2  # noqa: E731
-        return kernel_scan(step, nothing, steps, use=self.use)[1]
+        return self._scan(lambda total, now: (combine(total, now),) * 2, nothing, steps)[1]
+
+    def _scan(self, step: Any, carry: Any, arrays: Any, reverse: bool = False) -> Any:
+        return kernel_scan(step, carry, arrays, reverse, use=self.use)

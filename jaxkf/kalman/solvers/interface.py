@@ -101,8 +101,11 @@ class Recursion(Solver):
         r, outputs = halves.means(halves.start.x, block, table)
         return Moments(r, N), outputs
 
-    recur = staticmethod(recurrences.recur)
-    """Runs the linear recurrences of the means, and of r and N."""
+    def recur(
+        self, F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False
+    ) -> recurrences.Ends:
+        """Run a linear recurrence, such as those of the means, and of r and N."""
+        return recurrences.recur(F, u, x, reverse, both)
 
     def accumulate(self, combine: Callable[[Any, Any], Any], nothing: Any, steps: Any) -> Any:
         """The total after each step, of a `combine` that is associative and starts at `nothing`."""

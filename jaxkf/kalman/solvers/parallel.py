@@ -11,17 +11,7 @@ from jax import lax
 
 from jaxkf.core import tuning
 from jaxkf.core.kernel import Use, kernel_scan
-from jaxkf.core.linalg import (
-    Matrix,
-    diagonal,
-    eye,
-    join,
-    mm,
-    solve,
-    square_root,
-    symmetric,
-    tr,
-)
+from jaxkf.core.linalg import Matrix, diagonal, eye, join, mm, solve, square_root, symmetric, tr
 from jaxkf.core.precision import eps
 from jaxkf.core.transforms import select
 from jaxkf.kalman.matrices import varies
