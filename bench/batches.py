@@ -7,16 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkf as kf
-from bench import framed, mixture
-from bench.kalman import (
-    LIKELIHOODS,
-    dynamax_model,
-    moments_case,
-    our_likelihood,
-    problem,
-    with_gradient,
-)
-from bench.timing import Case, accelerated, in_precision
+from bench.kalman import LIKELIHOODS, moments_case, our_likelihood, problem, with_gradient
+from bench.timing import Case, in_precision
 
 SHAPES = [(2, 1), (4, 2), (6, 3), (3, 5), (5, 1)]
 
@@ -89,39 +81,4 @@ def panel(chosen):
         yield moments_case(5, 100, smooth, steps=2000, diagonal=True)
 
 
-def long_series(dtype, T=1_000_000):
-    given = jax.tree.map(lambda a: a.astype(dtype), problem(4, 2, T))
-
-    def parallel(arrays, z):
-        from dynamax.linear_gaussian_ssm import parallel_lgssm_filter
-
-        return parallel_lgssm_filter(dynamax_model(*arrays), z).marginal_loglik
-
-    def contender(likelihood):
-        return in_precision(with_gradient(likelihood), given)
-
-    peers = {"dynamax": functools.partial(contender, parallel)}
-    work = f"likelihood and gradient, {np.dtype(dtype)}"
-    return Case(
-        work,
-        f"n=4 m=2 T={T:,}",
-        contender(our_likelihood),
-        peers,
-        2,
-        T,
-        1e-6 if dtype is float else 1e-2,
-    )
-
-
-def accelerator(chosen):
-    """The sizes that an accelerator is for. A CPU takes small ones, to show that they run."""
-    share = 1 if accelerated() else 100
-    for dtype in np.float32, float:
-        work = f"`vmap` of the gradient, {10_000 // share:,} models, {np.dtype(dtype)}"
-        yield batch(work, 4, 2, 5, True, 10_000 // share, 1000, dtype)
-        yield long_series(dtype, 1_000_000 // share**2)
-    yield from mixture.em32(slice(None), [(8, 10, 10_000_000 // share)])
-    yield from framed.situations(chosen, 100_000 // share)
-
-
-SUITES = [models, series, panel, accelerator]
+SUITES = [models, series, panel]

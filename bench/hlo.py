@@ -24,7 +24,9 @@ LAUNCHES = {"fusion", "custom-call", "copy", "sort", "triangular-solve", "choles
 def without_a_gpu():
     """Set XLA up to compile without trying anything on a device. Call it before JAX is used."""
     toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    flags = f" --xla_gpu_autotune_level=0 --xla_gpu_cuda_data_dir={toolkit}"
+    # Triton's matrix products can only be configured by trying them.
+    flags = " --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+    flags += f" --xla_gpu_cuda_data_dir={toolkit}"
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + flags
     jax.config.update("jax_platforms", "cpu")
     jax.devices()

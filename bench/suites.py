@@ -1,10 +1,10 @@
 """Every suite by name. A suite takes a slice of its shapes, and yields a `Case` for each."""
 
-from bench import batches, fitting, framed, interfaces, kalman, mixture, motion
+from bench import accelerator, batches, fitting, framed, interfaces, kalman, mixture, motion
 
 SUITES = {
     suite.__name__: suite
-    for module in (kalman, batches, fitting, mixture, framed, motion, interfaces)
+    for module in (kalman, batches, fitting, mixture, framed, motion, interfaces, accelerator)
     for suite in module.SUITES
 }
 

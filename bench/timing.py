@@ -1,5 +1,6 @@
 """Check that contenders agree, then time them in turns."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -35,13 +36,14 @@ def accelerated():
 
 
 def in_precision(function, given):
-    """A contender that runs in the precision of its arrays, and never in TF32."""
+    """A contender that runs a jitted function in the precision of its arrays, and never in TF32."""
     wide = jax.tree.leaves(given)[0].dtype == np.float64
 
-    def call():
+    def call(function=function):
         with jax.enable_x64(wide), jax.default_matmul_precision("highest"):
             return function(*given)
 
+    call.compile = lambda: call(lambda *given: function.lower(*given).compile())
     return call
 
 
@@ -84,18 +86,28 @@ HEADER = (
 )
 
 
-def measure(case, budget):
-    """A row of the table. Each contender's best time counts, from turns of `budget` seconds."""
-    contenders, first, notes = {"jaxkf": case.ours}, {}, []
-    first["jaxkf"], answer = seconds(case.ours)
-    answer = case.comparable() if case.comparable else answer
-    for name, load in case.peers.items():
-        if not installed(name):
-            notes.append(f"{name} is not installed")
-            continue
-        contender = load()
-        first[name], theirs = seconds(contender)
-        if (gap := difference(answer, theirs)) <= case.tolerance:
+def measure(case, budget, alone=contextlib.nullcontext):
+    """A row of the table. Each contender's best time counts, from turns of `budget` seconds.
+
+    All compile first. Whatever is timed, and whatever needs much memory, runs inside `alone()`.
+    """
+    peers = {name: load() for name, load in case.peers.items() if installed(name)}
+    everyone = {"jaxkf": case.ours} | peers
+    first = {name: seconds(getattr(f, "compile", f)) for name, f in everyone.items()}
+    with alone():
+        for name, function in everyone.items():
+            if hasattr(function, "compile"):
+                running, answer = seconds(function)
+                first[name] = first[name][0] + running, answer
+        return timed(case, peers, first, budget)
+
+
+def timed(case, peers, first, budget):
+    """The row, given the time and the answer of each contender's first call."""
+    notes = [f"{name} is not installed" for name in case.peers if name not in peers]
+    contenders, answer = {"jaxkf": case.ours}, (case.comparable or (lambda: first["jaxkf"][1]))()
+    for name, contender in peers.items():
+        if (gap := difference(answer, first[name][1])) <= case.tolerance:
             contenders[name] = contender
         else:
             notes.append(f"{name} **differs** by {gap:.0e}")
@@ -107,10 +119,10 @@ def measure(case, budget):
     for name, (function, members) in case.interfaces.items():
         function()
         own += f"; {name} {duration(best_times({name: function}, budget / 3)[name] / members)}"
-    shown, target, firsts = "", "", f"{first['jaxkf']:.1f} s"
+    shown, target, firsts = "", "", f"{first['jaxkf'][0]:.1f} s"
     if best:
         fastest = min(best, key=best.get)
-        ratio, firsts = best[fastest] / ours, f"{firsts}, {first[fastest]:.1f} s"
+        ratio, firsts = best[fastest] / ours, f"{firsts}, {first[fastest][0]:.1f} s"
         shown = f"{float(f'{ratio:.3g}' if ratio < 10 else f'{ratio:.2g}'):g}×"
         if case.target:
             target = f"{case.target}×" + " **missed**" * (ratio < case.target)

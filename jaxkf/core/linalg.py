@@ -219,7 +219,7 @@ def square_root(P: Matrix) -> Matrix:
     order = np.arange(n)[:, None, None]
     variances = diagonal(lax.stop_gradient(P))
 
-    def eliminate(i: Array, state: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+    def eliminate(state: tuple[Matrix, Matrix], i: int | Array) -> tuple[Matrix, Matrix]:
         S, rest = state
         left = diagonal(lax.stop_gradient(rest)) / jnp.where(variances > 0, variances, jnp.inf)
         most = left.max(-3, keepdims=True)
@@ -231,4 +231,4 @@ def square_root(P: Matrix) -> Matrix:
         rest = jnp.where(chosen | tr(chosen), 0, rest - s * tr(s))
         return jnp.where(order[..., 0] == i, s, S), rest
 
-    return lax.fori_loop(0, n, eliminate, (jnp.zeros_like(P), P))[0]
+    return _sweep(eliminate, (jnp.zeros_like(P), P), n, tuning.unrolled_gram_schmidt(False))[0]

@@ -29,7 +29,7 @@ class Scalar:
 
 def inputs(shape: tuple[int, ...]) -> Entries:
     """An array of new inputs."""
-    return np.frompyfunc(lambda _: Scalar(), 1, 1)(np.empty(shape))
+    return np.array([Scalar() for _ in np.ndindex(shape)], object).reshape(shape)
 
 
 # The operations on entries, by their names in `jax.lax`, and how NumPy does them on known numbers.
@@ -151,13 +151,13 @@ class Program:
         return list(map(value, wanted))
 
 
-def needs(wanted: Iterable[Any], sources: dict[Scalar, Any] | None = None) -> set[Scalar]:
-    """The scalars on which some entries depend. An input may itself have one of the `sources`."""
-    needed, waiting, sources = set(), list(wanted), sources or {}
+def needs(wanted: Iterable[Any]) -> set[Scalar]:
+    """The scalars on which some entries depend."""
+    needed, waiting = set(), list(wanted)
     while waiting:
         if isinstance(scalar := waiting.pop(), Scalar) and scalar not in needed:
             needed.add(scalar)
-            waiting += [*scalar.operands, sources.get(scalar)]
+            waiting += scalar.operands
     return needed
 
 

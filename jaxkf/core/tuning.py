@@ -6,6 +6,7 @@ other module asks. The figures were measured with `python -m bench`, on a CPU an
 
 import math
 import os
+import sys
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ def history_limits() -> tuple[int, int]:
     A smaller history is kept, and a larger one computed again. So is one in between, if a steady
     state makes that cheap.
     """
-    return (2**25, 2**28) if _on_cpu() else (devices.memory() // 4,) * 2
+    return (2**25, 2**28) if _on_cpu() else (devices.memory() // 4, devices.memory() // 4)
 
 
 def series_in_memory(steps: int, size: int, like: Any) -> int:
@@ -84,7 +85,8 @@ def searches_per_group(searches: int, states: int, in_memory: int) -> int:
 
 def concurrent_groups() -> int:
     """How many such batches to run at once. A program of small steps keeps only one core busy."""
-    return (os.cpu_count() or 1) if _on_cpu() else 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return (cores or 1) if _on_cpu() else 1
 
 
 def evaluations_per_turn() -> int:
@@ -169,6 +171,14 @@ def parallel_run(steps: int, in_kernels: bool) -> int:
 def should_collapse(states: int, measurements: int) -> bool:
     """Whether reducing each step's measurements to `states + 1` saves more than it costs."""
     return measurements >= max(3 * states, 20)
+
+
+def should_fuse_e_step(numbers: int) -> bool:
+    """Whether the fused E-step pays, where the generic one would hold this many numbers.
+
+    It must be checked, and an accelerator waits on the host for the result of each check.
+    """
+    return _on_cpu() or numbers >= 2**23
 
 
 def should_blank_in_place(size: int) -> bool:

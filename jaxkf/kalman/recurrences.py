@@ -52,7 +52,7 @@ def recur(
     F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False, scan: Any = scan
 ) -> Ends:
     """Apply `recur_once` at every step."""
-    return scan(lambda x, step: (recur_once(x, *step, reverse, both), x), x, (F, u), reverse)
+    return scan(lambda x, Fu: (recur_once(x, Fu[0], Fu[1], reverse, both), x), x, (F, u), reverse)
 
 
 def shift(series: Matrix, first: Matrix, reverse: bool = False) -> Matrix:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxkf.core import tuning
 from jaxkf.core.transforms import any_member
 from jaxkf.mixture.base import Mixture
 from jaxkf.mixture.loop import Expectation
@@ -38,6 +39,8 @@ class FusedMixture(Mixture):
         """The means, and the diagonals of Σ and of Σ⁻¹, each (K, P, D). `cache` may be None."""
 
     def _e_step(self, cache: Any, samples: Samples, ridge: Ridge) -> Expectation:
+        if not tuning.should_fuse_e_step(len(self.weights) * samples.data.X.size):
+            return super()._e_step(cache, samples, ridge)
         # `jit` lets the shapes and the branch share one trace.
         fused, generic = jax.jit(lambda: self._fused_e_step(cache, samples)), super()._e_step
         model, fixed_cache, fixed_ridge = lax.stop_gradient((self, cache, ridge))

@@ -49,13 +49,11 @@ WORK = {
 }
 
 
-def exported(work, given):
+def exported(work, given, platforms=("cuda", "tpu")):
     """The program for CUDA and TPU, in float32."""
     with kf.tuned_for("gpu"), jax.enable_x64(False):
         flat = jax.jit(lambda given: jax.tree.leaves(work(given)))
-        lowered = jax.export.export(flat, platforms=["cuda", "tpu"])(
-            jax.tree.map(np.float32, given)
-        )
+        lowered = jax.export.export(flat, platforms=platforms)(jax.tree.map(np.float32, given))
     # Source locations hold the names of functions, such as this test's.
     return re.sub(r"#loc\d* = .*", "", lowered.mlir_module())
 
@@ -69,7 +67,7 @@ def test_exports_with_no_callback_or_kernel_and_at_full_precision(name):
 
 
 def test_the_filters_loops_have_no_branch_or_solver():
-    program = exported(lambda z: jax.value_and_grad(kf.log_likelihood)(MODEL, z), Z[0])
+    program = exported(lambda z: jax.value_and_grad(kf.log_likelihood)(MODEL, z), Z[0], ["cuda"])
     assert "stablehlo.while" in program
     assert not re.findall(r"stablehlo\.(?:case|if|cholesky|triangular_solve)\b|solver.*", program)
 

@@ -105,15 +105,17 @@ def test_gradient_of_nested_vmaps(models):
     close(total(kf.log_likelihood), total(plain))
 
 
-def test_an_accelerators_choice_takes_every_model(monkeypatch):
+@pytest.mark.parametrize("kernels", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_accelerators_choice_takes_every_model(kernels, monkeypatch):
     """It tries the parallel scan, and falls back where exact measurements defeat that."""
-    monkeypatch.setattr(tuning, "should_run_in_parallel", lambda steps, series: True)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(tuning, "should_run_in_parallel", lambda *_: True)
+    monkeypatch.setattr(tuning, "should_fuse", lambda *_: kernels)
     jax.clear_caches()
     model, z = random_model(3, w=1, T=2, gaps=0)
     ours, theirs = with_gradient(kf.log_likelihood), with_gradient(plain)
     for model in model, model.replace(U=0 * model.U):  # noqa: B020
-        close(ours(model, z), theirs(model, z))
+        with kf.tuned_for("gpu"):
+            close(ours(model, z), theirs(model, z))
     jax.clear_caches()
 
 

@@ -105,7 +105,7 @@ class Parallel(Recursion):
             steps = each(lambda a: lax.collapse(jnp.moveaxis(a, 1, -2), -2), widen(steps, lanes))
             scan = functools.partial(kernel_scan, use=self.kernels)
         first, rest = each(lambda a: a[0], steps), each(lambda a: a[1:], steps)
-        later = scan(lambda total, step: (combine(total, step),) * 2, first, rest)[1]
+        later = scan(lambda total, step: (total := combine(total, step), total), first, rest)[1]
         totals = each(lambda a, b: jnp.concatenate([a[None], b]), first, later)
         apart = lambda a: jnp.moveaxis(a.reshape(*a.shape[:-1], -1, lanes), -2, 1)  # noqa: E731
         return each(apart, totals) if self.kernels else totals
