@@ -187,8 +187,9 @@ def _lower(context: Any, *arrays: Any, loop: _Loop, on_gpu: bool = False) -> Any
     return mlir.lower_fun(run, multiple_results=True)(context, *arrays, loop=loop)
 
 
-def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
     """Leave out the results that nothing reads, and the arguments that then go unread."""
+    eqn = others[-1]  # JAX 0.12 passes one more argument before it.
     loop: _Loop = eqn.params["loop"]
     if not any(used):
         return [False] * len(eqn.invars), None
