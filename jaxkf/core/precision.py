@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxkf.core import devices
+from jaxkf.core import devices, tuning
 from jaxkf.core.programs import UNTRANSFORMED, get_program, transformations_of
 from jaxkf.core.sharding import with_automatic_sharding
 
@@ -59,9 +59,13 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         with _on_numpy(args, dtype):
             program = get_program(pinned, (structure, dtype, static), leaves)
-            return jax.tree.map(lambda a: np.asarray(a)[()], program.run(*leaves))
+            return _to_numpy(program.run(*leaves))
 
     return call
+
+
+def _to_numpy(tree: T) -> T:
+    return jax.tree.map(lambda a: np.asarray(a)[()], tree)
 
 
 @functools.cache
@@ -103,6 +107,27 @@ def working_precision(*args: Any) -> Iterator[np.dtype]:
         jax.default_matmul_precision("highest"),
     ):
         yield jax.dtypes.canonicalize_dtype(dtype)
+
+
+@contextlib.contextmanager
+def resident(tree: T) -> Iterator[tuple[T, Callable[[Any], Any]]]:
+    """Prepare for many compiled calls on one tree, of which each would send it to an accelerator.
+
+    Gives the tree, with its arrays moved there once if that is where the calls run, and a function
+    that gives their results the kind of array that the caller expects.
+    """
+    floating = [leaf for leaf in jax.tree.leaves(tree) if _floats(getattr(leaf, "dtype", None))]
+    if any(isinstance(leaf, jax.Array) for leaf in floating) or transformed():
+        with devices.following(floating):
+            yield tree, lambda results: results
+        return
+    with _on_numpy((tree,), _working_dtype(floating)):
+        if tuning.loops_are_cheap():
+            yield tree, lambda results: results
+        else:
+            # A view, for the reason that `compiled` gives.
+            views = jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, tree)
+            yield jax.device_put(views), lambda results: _to_numpy(jax.device_get(results))
 
 
 class Exact:

@@ -89,12 +89,12 @@ def concurrent_groups() -> int:
     return (cores or 1) if _on_cpu() else 1
 
 
-def evaluations_per_turn() -> int:
-    """The least that a batch of fits does before its finished members are replaced.
+def should_narrow(width: int, evaluations: int) -> bool:
+    """Whether the last few fits of a batch have run long enough to repay compiling a narrower one.
 
-    On an accelerator, each turn also sends the batch there and back.
+    An accelerator compiles for longer, and is no faster on a few thousand fits than on a few.
     """
-    return 6 if _on_cpu() else 24
+    return evaluations >= 60 if _on_cpu() else evaluations >= 250 and width >= 4096
 
 
 # Loops and branches

@@ -11,17 +11,18 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core import devices, tuning
-from jaxkf.core.precision import transformed, working_precision
+from jaxkf.core.precision import compiled, resident, transformed
 from jaxkf.core.progress import progress
 from jaxkf.core.sharding import is_sharded
 from jaxkf.data.arrays import namespace
+from jaxkf.estimation.data import Inputs
 from jaxkf.estimation.search import Search, Settings
 from jaxkf.estimation.task import Task, advance
 
 _FIRST_PAUSE = 20_000
 """A single fit first reports its progress after it has filtered this many measurements."""
-_STRAGGLING = 60
-"""The evaluations after which `fit_each` counts a series as slow."""
+_REGROUP_AFTER = 6
+"""The evaluations after which `fit_each` first regroups its series."""
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +41,10 @@ class Driver:
         if transformed() or is_sharded(self.task.data.z):
             starts = np.size(state.done) // len(self.task.data.z) or 1
             return advance(self.task, state, self.settings, most=max(self.width // starts, 1))
-        return self._run_each(state) if self.task.data.mode == "each" else self._run_one(state)
+        with resident(self.task) as (task, to_caller):
+            driver = replace(self, task=task)
+            run = driver._run_each if task.data.mode == "each" else driver._run_one
+            return to_caller(run(state))
 
     def gradients(self, state: Search, offsets: np.ndarray, unit: Any) -> Float[Array, "*B k p"]:
         """The objective's gradient at `state.best.x + offset * unit`, for each of k offsets (p,).
@@ -81,33 +85,46 @@ class Driver:
     def _run_each(self, state: Search) -> Search:
         """Run the searches of `fit_each` in batches, which are refilled with unfinished ones.
 
-        Each starting point of each series is a search of its own. Their states are kept in flat
-        NumPy arrays.
+        Each starting point of each series is a search of its own.
         """
-        shape, total, width = np.shape(state.done), np.size(state.done), self.width
-        flat = jax.tree.map(lambda a: np.array(a).reshape(total, *a.shape[len(shape) :]), state)
-        (leaves, structure), starts = jax.tree.flatten(flat), total // shape[0]
-        spent = np.zeros(total, int)
-        with working_precision(self.task):
-            cores, least = tuning.concurrent_groups(), tuning.evaluations_per_turn()
+        shape, width, spent = np.shape(state.done), self.width, np.zeros(np.size(state.done), int)
+        cores, on_host = tuning.concurrent_groups(), tuning.loops_are_cheap()
+        state = jax.tree.map(np.array, state) if on_host else state
 
         @devices.with_these_settings
         def run_batch(chosen: np.ndarray) -> None:
-            rows, evaluations = np.resize(chosen, width), least + spent[chosen].min() // 4
-            task = replace(self.task, data=self.task.data.take(rows // starts))
-            batch = jax.tree.unflatten(structure, [leaf[rows] for leaf in leaves])
-            batch = jax.device_get(advance(task, batch, self._pausing_after(evaluations)))
-            for leaf, new in zip(leaves, jax.tree.leaves(batch), strict=True):
-                leaf[chosen] = new[: len(chosen)]
+            nonlocal state
+            where = np.unravel_index(np.resize(chosen, width), shape)
+            settings = self._pausing_after(evaluations := _REGROUP_AFTER + spent[chosen].min() // 4)
             spent[chosen] += evaluations
+            if not on_host:
+                state = _advance_on_device(self.task, state, Inputs(where), settings)
+                return
+            batch = jax.device_get(_advance_some(self.task, state, where, settings))
+            for leaf, new in zip(jax.tree.leaves(state), jax.tree.leaves(batch), strict=True):
+                leaf[where] = new
 
         with ThreadPoolExecutor(cores) as pool, progress() as show:
-            while len(chosen := np.flatnonzero(~flat.done)):
-                # A narrower batch must be compiled, which pays only for a long search.
-                if len(chosen) <= width // 8 and spent[chosen].min() >= _STRAGGLING:
+            while not (done := np.asarray(state.done)).all():
+                if spent.any():
+                    show(f"{done.reshape(shape[0], -1).all(1).sum()} of {shape[0]} series finished")
+                chosen = np.flatnonzero(~done)
+                if len(chosen) <= width // 8 and tuning.should_narrow(width, spent[chosen].min()):
                     width //= 8
                 # The first batch runs alone, so that the program is compiled only once.
                 chosen = chosen[: width * (cores if spent.any() else 1)]
                 list(pool.map(run_batch, np.array_split(chosen, -(-len(chosen) // width))))
-                show(f"{flat.done.reshape(-1, starts).all(1).sum()} of {shape[0]} series finished")
-        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), flat)
+        return state
+
+
+def _advance_some(task: Task, state: Search, where: tuple[Any, ...], settings: Settings) -> Search:
+    """Advance the searches at these indexes of series and starts, and give them as one batch."""
+    batch = jax.tree.map(lambda a: a[where], state)
+    return advance(replace(task, data=task.data.take(where[0])), batch, settings)
+
+
+@compiled
+def _advance_on_device(task: Task, state: Search, where: Inputs, settings: Settings) -> Search:
+    """The same, with the batch put back among the others, so that nothing crosses to the host."""
+    batch = _advance_some(task, state, where.tree, settings)
+    return jax.tree.map(lambda a, new: a.at[where.tree].set(new), state, batch)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxkf.core import limits, tuning
-from jaxkf.core.precision import as_key, transformed, working_precision
+from jaxkf.core.precision import as_key, resident, transformed
 from jaxkf.core.sharding import is_sharded, to_host
 from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
 from jaxkf.data.arrays import non_negative
@@ -155,14 +155,17 @@ def _estimate(
     data = with_inputs(data, inputs, labels)
     spec = spec.freeze(data)
     task = Task.of(spec, data, labels, method)
-    state, model = begin(task, key, starts=starts, with_optax=optimizer is not None)
-    task.check_index(model, labels)
-    width = _batch_width(task, model, state.done.size) if each else state.done.size
-    driver = Driver(_simplified(task), settings, width)
-    if optimizer is not None:
-        optimizer = Optimizer.of(optimizer, batch_size, driver.task)
-        state = train(driver.task, state, key, optimizer, int(settings.max_iter))
-    state, values, model, log_likelihood, count = finish(task, driver.run(state))
+    searched = _simplified(task)
+    with resident(task) as (placed, to_caller):
+        state, model = begin(placed, key, starts=starts, with_optax=optimizer is not None)
+        task.check_index(model, labels)
+        width = _batch_width(task, model, state.phase.size) if each else state.phase.size
+        driver = Driver(placed if searched is task else searched, settings, width)
+        if optimizer is not None:
+            optimizer = Optimizer.of(optimizer, batch_size, driver.task)
+            state = train(driver.task, state, key, optimizer, int(settings.max_iter))
+        state, values, model, log_likelihood, count = to_caller(finish(placed, driver.run(state)))
+    driver = replace(driver, task=searched)
     public = model, log_likelihood, count, state.converged, state.iterations, state.status
     uncertainty, p = LazyUncertainty(driver, state), state.best.x.shape[-1]
     return FitResult(*public, values, spec, task, uncertainty, p, labels, input_columns(inputs))
@@ -170,9 +173,8 @@ def _estimate(
 
 def _batch_width(task: Task, models: StateSpaceModel, searches: int) -> int:
     """How many of the searches of `fit_each` to run at once."""
-    with working_precision(task):
-        states = (models.A.shape[1:] or (1,))[-1]
-        return tuning.searches_per_group(searches, states, task.series_in_memory(models))
+    states = (models.A.shape[1:] or (1,))[-1]
+    return tuning.searches_per_group(searches, states, task.series_in_memory(models))
 
 
 def _simplified(task: Task) -> Task:
