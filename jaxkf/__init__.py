@@ -4,6 +4,7 @@ from jaxkf import datasets as datasets
 from jaxkf import models as models
 from jaxkf import plot as plot
 from jaxkf.core.devices import tuned_for as tuned_for
+from jaxkf.core.disk_cache import use_disk_cache as use_disk_cache
 from jaxkf.core.gaussian import Gaussian as Gaussian
 from jaxkf.core.status import Cause as Cause
 from jaxkf.core.status import ConvergenceWarning as ConvergenceWarning

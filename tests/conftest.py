@@ -54,6 +54,20 @@ def method(request):
     return request.param
 
 
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles something."""
+    events = []
+
+    def listen(name, seconds, **_):
+        if name.endswith("backend_compile_duration"):
+            events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """jaxkf bounds its own programs, but those of the tests' `jit`s would pile up."""

@@ -29,20 +29,6 @@ def small_store(monkeypatch):
     monkeypatch.setattr(tuning, "PROGRAM_BUDGET", (ROOM + 0.9) * programs._BASE_WEIGHT)
 
 
-@pytest.fixture
-def compilations():
-    """A list that gains an entry whenever XLA compiles something."""
-    events = []
-
-    def listen(name, seconds, **_):
-        if name.endswith("backend_compile_duration"):
-            events.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def executables():
     gc.collect()
     return len(get_backend().live_executables())

@@ -28,6 +28,13 @@ def to_host(array: Any) -> np.ndarray:
     return multihost_utils.process_allgather(array, tiled=True)
 
 
+def placed_like(array: np.ndarray, original: Any) -> Any:
+    """A NumPy array as the kind of array that another is, and on its device."""
+    if not isinstance(original, jax.Array):
+        return array
+    return jax.device_put(array, original.sharding if original.committed else None)
+
+
 def with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
     """Call a traced function, leaving to the compiler how work on explicit mesh axes is shared.
 

@@ -97,6 +97,20 @@ def should_narrow(width: int, evaluations: int) -> bool:
     return evaluations >= 60 if _on_cpu() else evaluations >= 250 and width >= 4096
 
 
+def shared_length(rows: int) -> int:
+    """The length to which a series is padded, so that series of similar lengths share programs.
+
+    It is a multiple of 64, and a long series grows by at most a quarter.
+    """
+    step = max(2 ** ((rows - 1).bit_length() - 3), 64)
+    return int(max(step * math.ceil(rows / step), 128))
+
+
+def shared_horizon(steps: int) -> int:
+    """The same for the steps of a forecast."""
+    return 32 if steps <= 32 else shared_length(steps)
+
+
 # Loops and branches
 
 
@@ -123,13 +137,17 @@ def unrolled_gram_schmidt(many_lanes: bool) -> float:
     return 4 * many_lanes if _on_cpu() else unrolled_pivots()
 
 
+SHORT_SERIES = 320
+"""Up to this many steps, a series gains nothing from blocks."""
+
+
 def block_length(steps: int, states: int, measurements: int) -> int:
     """The steps in a block, after which the filter may find that it has reached a steady state.
 
-    It is near 64, and divides the series if it can. A short series gains nothing from blocks, and
-    a step of a scalar model costs less than keeping track of them.
+    It is near 64, and divides the series if it can. A step of a scalar model costs less than
+    keeping track of blocks.
     """
-    if steps <= 320 or states == measurements == 1:
+    if steps <= SHORT_SERIES or states == measurements == 1:
         return steps
     return min(range(40, 81), key=lambda length: (-steps % length, abs(length - 64)))
 
@@ -142,6 +160,11 @@ def should_fuse(states: int, measurements: int) -> bool:
     """Whether to run the loops over time inside GPU kernels."""
     small = states <= FUSED_STATES and measurements <= FUSED_MEASUREMENTS
     return small and devices.kernels_are_proven()
+
+
+def should_trim(steps: int) -> bool:
+    """Whether a padded series should run in a loop that stops at its own end."""
+    return _on_cpu() and steps <= SHORT_SERIES
 
 
 def should_run_in_parallel(z: Any, series: int, states: int, fused: bool) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxkf.core.ownership import owned
-from jaxkf.core.precision import Exact, eps
+from jaxkf.core.precision import Exact, eps, transformed
 from jaxkf.core.printing import concrete
+from jaxkf.core.sharding import is_sharded, placed_like
 from jaxkf.data.arrays import as_array, namespace
 from jaxkf.data.labels import NO_LABELS, Labels, is_labelled, match_columns, match_rows
 from jaxkf.data.series import padded, read_members
@@ -119,7 +120,10 @@ def read(z: Any, *, each: bool, like: Labels = NO_LABELS) -> tuple[FitData, Labe
         raise ValueError(f"z must have shape {fits}, and not be empty; got {z.shape}.{hint}")
     mode = "each" if each else "shared" if z.ndim == 3 else "one"
     if mode == "one":
-        z = z.reshape(1, len(z), -1)
+        shape = 1, len(z), -1
+        # JAX would compile this reshape for each length.
+        on_host = concrete(z) and not is_sharded(z) and not transformed()
+        z = placed_like(np.reshape(np.asarray(z), shape), z) if on_host else z.reshape(shape)
     data, labels = _in_order(FitData(z, lengths, Inputs(None), mode, resolution), labels, like)
     return jax.tree.map(owned, data), labels
 

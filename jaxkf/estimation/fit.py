@@ -4,12 +4,11 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxkf.core import limits, tuning
 from jaxkf.core.precision import as_key, resident, transformed
-from jaxkf.core.sharding import is_sharded, to_host
+from jaxkf.core.sharding import is_sharded, placed_like, to_host
 from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
 from jaxkf.data.arrays import non_negative
 from jaxkf.estimation import summary
@@ -155,12 +154,12 @@ def _estimate(
     data = with_inputs(data, inputs, labels)
     spec = spec.freeze(data)
     task = Task.of(spec, data, labels, method)
-    searched = _simplified(task)
-    with resident(task) as (placed, to_caller):
+    searched = _simplified(padded := task.padded())
+    with resident(padded) as (placed, to_caller):
         state, model = begin(placed, key, starts=starts, with_optax=optimizer is not None)
         task.check_index(model, labels)
         width = _batch_width(task, model, state.phase.size) if each else state.phase.size
-        driver = Driver(placed if searched is task else searched, settings, width)
+        driver = Driver(placed if searched is padded else searched, settings, width)
         if optimizer is not None:
             optimizer = Optimizer.of(optimizer, batch_size, driver.task)
             state = train(driver.task, state, key, optimizer, int(settings.max_iter))
@@ -184,8 +183,7 @@ def _simplified(task: Task) -> Task:
     spec, z = task.spec.simplify(original := np.asarray(task.data.z))
     if spec is task.spec:
         return task
-    arrays = z, largest(original)
-    z, magnitude = jax.device_put(arrays) if isinstance(task.data.z, jax.Array) else arrays
+    z, magnitude = (placed_like(array, task.data.z) for array in (z, largest(original)))
     return Task(spec, replace(task.data, z=z, magnitude=magnitude), task.method)
 
 

@@ -1,16 +1,20 @@
 """Run a fitted model over its data, for residuals, forecasts and components."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
 from jaxtyping import Array
 
+from jaxkf.core import tuning
 from jaxkf.core.gaussian import Gaussian
 from jaxkf.core.precision import compiled
+from jaxkf.core.sharding import placed_like
 from jaxkf.core.status import Status
 from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import pandas
@@ -88,7 +92,27 @@ def _per_estimate(task: Task, values: Any, function: Callable[[Task, Any], T]) -
     return task.for_each_estimate(function, values, most=most)
 
 
-@compiled
+def _first_rows(tree: T, count: int) -> T:
+    """Cut each series of a result short. A slice on the device would compile for each count."""
+    is_status = lambda node: isinstance(node, Status)  # noqa: E731
+    cut = lambda a: a if is_status(a) else placed_like(np.asarray(a)[:count], a)  # noqa: E731
+    return jax.tree.map(cut, tree, is_leaf=is_status)
+
+
+def _on_padded_series(function: Callable[[Task, Any], T]) -> Callable[[Task, Any], T]:
+    """Compile a function that has a row for each step, in programs that many lengths share."""
+    run = compiled(function)
+
+    @functools.wraps(function)
+    def call(task: Task, values: Any) -> T:
+        if not task.is_paddable:
+            return run(task, values)
+        return _first_rows(run(task.padded(), values), task.data.z.shape[1])
+
+    return call
+
+
+@_on_padded_series
 def residuals(task: Task, values: Any) -> Array:
     """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
 
@@ -111,14 +135,23 @@ def final_states(task: Task, values: Any) -> States:
     return _per_series(task, values, last)
 
 
-@compiled
-def forecasts(task: Task, values: Any, *, steps: int) -> Forecast:
+def forecasts(task: Task, values: Any, steps: int) -> Forecast:
     """Forecast the steps after each series' own end."""
-    options = {"steps": steps, "method": task.method, "resolution": task.data.resolution}
-    return _per_series(task, values, lambda s: forecast_from(s.model, s.z, s.length, **options))
+    if not task.is_paddable:
+        return _forecasts(task, values, None, steps=steps)
+    horizon = tuning.shared_horizon(steps)
+    return _first_rows(_forecasts(task.padded(), values, np.array(steps), steps=horizon), steps)
 
 
 @compiled
+def _forecasts(task: Task, values: Any, wanted: Array | None, *, steps: int) -> Forecast:
+    options = {"steps": steps, "method": task.method, "resolution": task.data.resolution}
+    return _per_series(
+        task, values, lambda s: forecast_from(s.model, s.z, s.length, wanted, **options)
+    )
+
+
+@_on_padded_series
 def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
     """Each named term of the measurement's mean, given the whole series."""
 

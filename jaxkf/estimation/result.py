@@ -77,7 +77,7 @@ class FitResult(Record):
     @property
     def final_state(self) -> States:
         """The filtered state at the last step of each series: `mean` (n,) and `cov` (n, n)."""
-        return paths.final_states(self._runnable, self._values)
+        return paths.final_states(self._runnable.padded(), self._values)
 
     @property
     def params(self) -> Any:
@@ -195,7 +195,7 @@ class FitResult(Record):
             data = with_inputs(data, inputs, replace(labels, index=index), self._input_columns)
         spec, future = self._spec.freeze(data), Future(ahead, given)
         task = Task.of(spec, data, labels, self._task.method, future)
-        forecast = paths.forecasts(task, self._values, steps=steps)
+        forecast = paths.forecasts(task, self._values, steps)
         self._raise(forecast.status)
         if labels.index is not None:
             dated = ahead if labels.matched else Timeline(labels.index, ()).following(steps, times)
@@ -241,7 +241,7 @@ class FitResult(Record):
         timelines = self._task.data.timeline(self._labels), data.timeline(labels)
         spec = self._spec.for_new_data(given, *timelines).freeze(data)
         task = Task.of(spec, data, labels, self._task.method)
-        model, value, status, count = paths.score(task, self._values)
+        model, value, status, count = paths.score(task.padded(), self._values)
         task.check_index(model, labels)
         self._raise(status)
         scores = {"log_likelihood": value, "n_observations": count, "status": status}

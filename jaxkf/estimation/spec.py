@@ -65,6 +65,10 @@ class Spec(Record):
         """A cheaper spec and series with the same parameters and likelihood, or else `self, z`."""
         return self, z
 
+    def takes_any_length(self) -> bool:
+        """Whether missing rows may follow the series: the model is constant, and not explosive."""
+        return False
+
     def freeze(self, data: FitData) -> "Spec":
         """Replace the user's code by a `Snapshot`, which ignores later changes to variables."""
         return self

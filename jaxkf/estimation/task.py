@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxkf.core import devices, tuning
 from jaxkf.core.gaussian import LOG_2PI
-from jaxkf.core.precision import cast, compiled
+from jaxkf.core.precision import cast, compiled, transformed, working_precision
+from jaxkf.core.sharding import is_sharded, placed_like
 from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps, nan_unless
 from jaxkf.core.transforms import map_chunks, refuse_derivative
 from jaxkf.data.labels import Labels
@@ -29,6 +31,7 @@ from jaxkf.kalman.matrices import plain_arrays
 from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
 from jaxkf.kalman.problem import check_spacing
 from jaxkf.kalman.solvers.choose import Method
+from jaxkf.kalman.solvers.trimmed import Trimmed
 
 T = TypeVar("T")
 
@@ -70,6 +73,25 @@ class Task(eqx.Module):
         """Whether the fitted `model` is a stack, with one for each series."""
         mode = self.data.mode
         return mode == "each" or mode == "shared" and self.data.inputs.tree is not None
+
+    @property
+    def is_paddable(self) -> bool:
+        """Whether this is a bare call on one series, which can share programs with others."""
+        z, bare = self.data.z, self.data.mode == "one" and not transformed()
+        # JAX integers have no say in the precision of a call, and would have one as floats.
+        plain = isinstance(z, np.ndarray) or eqx.is_inexact_array(z)
+        return bare and plain and not is_sharded(z) and self.spec.takes_any_length()
+
+    def padded(self) -> "Task":
+        """A task with the same answers, whose shapes are those of many lengths of series."""
+        if not self.is_paddable:
+            return self
+        z, rows = np.asarray(self.data.z), tuning.shared_length(T := self.data.z.shape[1])
+        with working_precision(self) as dtype:
+            z = np.pad(z.astype(dtype), [(0, 0), (0, rows - T), (0, 0)], constant_values=np.nan)
+            data = replace(self.data, z=placed_like(z, self.data.z), lengths=np.array([T]))
+            trimmed = self.method == "auto" and tuning.should_trim(rows)
+        return Task(self.spec, data, Trimmed() if trimmed else self.method)
 
     def check_index(self, model: StateSpaceModel, labels: Labels) -> None:
         """Raise if the index of a series is unevenly spaced, and the model needs even steps."""

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from jaxkf.core import limits
@@ -68,16 +67,29 @@ def forecast(
 
 
 def forecast_from(
-    model: StateSpaceModel, z: Array, end: Any, *, steps: int, method: Method, resolution: float
+    model: StateSpaceModel,
+    z: Array,
+    end: Any,
+    wanted: Any = None,
+    *,
+    steps: int,
+    method: Method,
+    resolution: float,
 ) -> Forecast:
-    """The forecast from row `end` on, where the rows after that are padding. None stands for T."""
+    """The forecast from row `end` on, where the rows after that are padding. None stands for T.
+
+    If only the first steps are `wanted`, the last of those is repeated in place of the others.
+    """
     T, m = series_shape(z, sizes(model).m)
     check_steps(model, T + steps, f"{T} measured and {steps} future steps")
     z = jnp.pad(z.reshape(T, m), ((0, steps), (0, 0)), constant_values=jnp.nan)
     problem = Problem.of(model, z)
     likelihood, run = solve(problem.steps, problem.start, query=Filter(), method=method)
     first = T if end is None else end.astype(int)
-    ahead = lambda a: lax.dynamic_slice_in_dim(a, first, steps) if varies(a) else a  # noqa: E731
+    rows = first + jnp.minimum(
+        jnp.arange(steps), steps if wanted is None else wanted.astype(int) - 1
+    )
+    ahead = lambda a: a.at[rows].get(mode="promise_in_bounds") if varies(a) else a  # noqa: E731
     measurement, scales = dense(problem.system.measurement[:2]), problem.system.scales
     (H, d), (x, P), C = jax.tree.map(ahead, (measurement, run.predicted, run.C))
     mean = mm(H, x) + as_mean(d, x)

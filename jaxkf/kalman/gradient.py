@@ -33,6 +33,7 @@ class Gradient(TwoPassQuery):
 
     wanted: frozenset[str]
     """Names from `differentiable`. With none, there is no backward pass."""
+    needs_every_step = False
 
     def answer(self, solver: Recursion, steps: Steps, start: Moments) -> Answer:
         history = solver.forward(steps, start, self.keep)

@@ -52,7 +52,8 @@ def recur(
     F: Matrix, u: Matrix, x: Matrix, reverse: bool = False, both: bool = False, scan: Any = scan
 ) -> Ends:
     """Apply `recur_once` at every step."""
-    return scan(lambda x, Fu: (recur_once(x, Fu[0], Fu[1], reverse, both), x), x, (F, u), reverse)
+    step = lambda x, now: (recur_once(x, now[0], now[1], reverse, both), x)  # noqa: E731
+    return scan(step, widen(x, lanes_of(F, u, x)), (F, u), reverse)
 
 
 def shift(series: Matrix, first: Matrix, reverse: bool = False) -> Matrix:

@@ -218,6 +218,11 @@ class Sum(Summable, Spec):
         simpler, series = (first, z) if others else first.simplify(z)
         return self if series is z else Sum((simpler,), self.overrides), series
 
+    def takes_any_length(self) -> bool:
+        # The only arrays that ready-made components hold are their regressors and times.
+        has_rows = any(np.ndim(leaf) for leaf in jax.tree.leaves(self.components))
+        return all(map(is_ready_made, self.components)) and not has_rows
+
     def freeze(self, data: FitData) -> Spec:
         users = {name: c for name, c in self._named().items() if not is_ready_made(c)}
         if all(isinstance(component, _Frozen) for component in users.values()):

@@ -18,10 +18,12 @@ from jaxkf.kalman.solvers.interface import Solver
 from jaxkf.kalman.solvers.parallel import Parallel
 from jaxkf.kalman.solvers.sequential import Sequential
 from jaxkf.kalman.solvers.steady import Steady
+from jaxkf.kalman.solvers.trimmed import Trimmed
 
 SOLVERS = [
     Steady(4, reuse=True),
     Steady(5, reuse=False),
+    Trimmed(),
     Parallel(),
     Collapsed(Sequential(), Sequential()),
     InGroups(Sequential(), 2),
@@ -32,6 +34,7 @@ SOLVERS = [
 def answers(method):
     """All that users can ask, for three series with the same gaps."""
     model, z = random_model(0, n=2, m=4, T=11, u=4)
+    z[-2:] = np.nan
     prior = kf.Prior(model.P0, diffuse=[True, False])
     model = model.replace(U=None, R=kf.Diagonal(np.diag(model.R)), P0=prior)
 

@@ -7,7 +7,7 @@ problem and passes it to a solver in one of its fields. Both are frozen dataclas
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
@@ -58,6 +58,9 @@ class Halves(NamedTuple):
 
 class Query(abc.ABC):
     """What is wanted of a solver."""
+
+    needs_every_step: ClassVar[bool] = True
+    """Whether the steps after the last measurement have a part in the answer."""
 
     @abc.abstractmethod
     def answer(self, solver: "Recursion", steps: Steps, start: Moments) -> Answer:

@@ -1,6 +1,7 @@
 """The plain scan: the reference for every other solver, and the one that JAX differentiates."""
 
 import dataclasses
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -31,7 +32,11 @@ class Sequential(Recursion):
             following, updated = advance(predicted, eqx.combine(row, constant))
             return following, (predicted, updated)
 
-        _, (predicted, updated) = lax.scan(step, start, varying, unroll=tuning.unrolled_steps())
+        _, (predicted, updated) = self.loop(step, start, varying)
         accuracy, _ = assess(steps, predicted.P, updated.gain)
         means = Means(predicted.x, updated.moments.x, updated.e)
         return History(accuracy, keep(predicted.P, updated.gain), means)
+
+    def loop(self, step: Any, carry: Any, rows: Any, reverse: bool = False) -> Any:
+        """The last carry and the stacked outputs of a step that is applied to each row."""
+        return lax.scan(step, carry, rows, reverse=reverse, unroll=tuning.unrolled_steps())
