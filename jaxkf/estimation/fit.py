@@ -4,23 +4,25 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxkf.core import limits, tuning
 from jaxkf.core.precision import as_key, resident, transformed
-from jaxkf.core.sharding import is_sharded, placed_like, to_host
+from jaxkf.core.sharding import placed_like, to_host
 from jaxkf.core.status import ConvergenceWarning, IdentificationWarning, raise_failure
 from jaxkf.data.arrays import non_negative
-from jaxkf.estimation import summary
+from jaxkf.estimation import reduced, summary
 from jaxkf.estimation.adapters import as_spec
-from jaxkf.estimation.data import input_columns, largest, read, with_inputs
+from jaxkf.estimation.data import input_columns, read, with_inputs
 from jaxkf.estimation.driver import Driver
 from jaxkf.estimation.optimizer import Optimizer, train
 from jaxkf.estimation.result import FitResult
-from jaxkf.estimation.search import Settings
+from jaxkf.estimation.search import Search, Settings
 from jaxkf.estimation.spec import Spec
 from jaxkf.estimation.task import Task, begin, finish
 from jaxkf.estimation.uncertainty import LazyUncertainty
+from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.kalman.solvers.choose import Method
 
@@ -154,16 +156,25 @@ def _estimate(
     data = with_inputs(data, inputs, labels)
     spec = spec.freeze(data)
     task = Task.of(spec, data, labels, method)
-    searched = _simplified(padded := task.padded())
+    padded = reduced.padded(task)
+    simple = reduced.simplified(padded)
+    searched = (optimizer is None and reduced.by_recursion(simple)) or simple
     with resident(padded) as (placed, to_caller):
-        state, model = begin(placed, key, starts=starts, with_optax=optimizer is not None)
+        first, model = begin(placed, key, starts=starts, with_optax=optimizer is not None)
         task.check_index(model, labels)
-        width = _batch_width(task, model, state.phase.size) if each else state.phase.size
-        driver = Driver(placed if searched is padded else searched, settings, width)
+
+        def driver_of(task: Task) -> Driver:
+            width = _batch_width(task, model, first.phase.size) if each else first.phase.size
+            return Driver(placed if task is padded else task, settings, width)
+
         if optimizer is not None:
-            optimizer = Optimizer.of(optimizer, batch_size, driver.task)
-            state = train(driver.task, state, key, optimizer, int(settings.max_iter))
-        state, values, model, log_likelihood, count = to_caller(finish(placed, driver.run(state)))
+            optimizer = Optimizer.of(optimizer, batch_size, simple)
+            first = train(simple, first, key, optimizer, int(settings.max_iter))
+        last = (driver := driver_of(searched)).run(first)
+        results = finish(placed, last)
+        if searched is not simple and (again := _begun_again(first, last, results[0])):
+            results = finish(placed, (driver := driver_of(searched := simple)).run(again))
+        state, values, model, log_likelihood, count = to_caller(results)
     driver = replace(driver, task=searched)
     public = model, log_likelihood, count, state.converged, state.iterations, state.status
     uncertainty, p = LazyUncertainty(driver, state), state.best.x.shape[-1]
@@ -172,19 +183,21 @@ def _estimate(
 
 def _batch_width(task: Task, models: StateSpaceModel, searches: int) -> int:
     """How many of the searches of `fit_each` to run at once."""
-    states = (models.A.shape[1:] or (1,))[-1]
+    states = 1 if isinstance(task.method, Chandrasekhar) else (models.A.shape[1:] or (1,))[-1]
     return tuning.searches_per_group(searches, states, task.series_in_memory(models))
 
 
-def _simplified(task: Task) -> Task:
-    """A cheaper task with the same likelihood, if the spec finds one in the concrete data."""
-    if transformed() or is_sharded(task.data.z):
-        return task
-    spec, z = task.spec.simplify(original := np.asarray(task.data.z))
-    if spec is task.spec:
-        return task
-    z, magnitude = (placed_like(array, task.data.z) for array in (z, largest(original)))
-    return Task(spec, replace(task.data, z=z, magnitude=magnitude), task.method)
+def _begun_again(first: Search, last: Search, best: Search) -> Search | None:
+    """The searches, with those of each estimate that did not converge set back to their start."""
+    begun = ~np.asarray(first.done).reshape(*best.phase.shape, -1)[..., 0]
+    if not (again := begun & ~np.asarray(best.converged)).any():
+        return None
+
+    def pick(start: Any, end: Any) -> Any:
+        chosen = np.expand_dims(again, tuple(range(again.ndim, np.ndim(start))))
+        return placed_like(np.where(chosen, start, end), start)
+
+    return jax.tree.map(pick, first, last)
 
 
 def _warn_if_not_converged(result: FitResult) -> None:

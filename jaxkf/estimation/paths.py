@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -18,7 +19,9 @@ from jaxkf.core.sharding import placed_like
 from jaxkf.core.status import Status
 from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import pandas
+from jaxkf.estimation import reduced
 from jaxkf.estimation.task import Series, Task
+from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.filter import States, kalman_filter
 from jaxkf.kalman.forecast import Forecast, forecast_from
 from jaxkf.kalman.smoother import smooth
@@ -99,15 +102,21 @@ def _first_rows(tree: T, count: int) -> T:
     return jax.tree.map(cut, tree, is_leaf=is_status)
 
 
+def _by_cheapest_way(run: Callable[[Task], T], task: Task, status_of: Callable[[T], Status]) -> T:
+    """Run a task by its spec's own recursion, and by the filter if it has none or that fails."""
+    if (cheaper := reduced.by_recursion(task)) and np.all(status_of(result := run(cheaper)).ok):
+        return result
+    return run(task)
+
+
 def _on_padded_series(function: Callable[[Task, Any], T]) -> Callable[[Task, Any], T]:
-    """Compile a function that has a row for each step, in programs that many lengths share."""
-    run = compiled(function)
+    """Let a function that has a row for each step run in programs that many lengths share."""
 
     @functools.wraps(function)
     def call(task: Task, values: Any) -> T:
-        if not task.is_paddable:
-            return run(task, values)
-        return _first_rows(run(task.padded(), values), task.data.z.shape[1])
+        if not reduced.is_paddable(task):
+            return function(task, values)
+        return _first_rows(function(reduced.padded(task), values), task.data.z.shape[1])
 
     return call
 
@@ -115,10 +124,17 @@ def _on_padded_series(function: Callable[[Task, Any], T]) -> Callable[[Task, Any
 @_on_padded_series
 def residuals(task: Task, values: Any) -> Array:
     """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
+    return _by_cheapest_way(lambda task: _residuals(task, values), task, itemgetter(1))[0]
 
-    def standardized(series: Series) -> Array:
-        innovation = kalman_filter(series.model, series.z, method=task.method).innovation
-        return jnp.where(jnp.isfinite(innovation.std), innovation.mean / innovation.std, jnp.nan)
+
+@compiled
+def _residuals(task: Task, values: Any) -> tuple[Array, Status]:
+    def standardized(series: Series) -> tuple[Array, Status]:
+        if isinstance(task.method, Chandrasekhar):
+            return task.method.residuals(series.model, series.z)
+        filtered = kalman_filter(series.model, series.z, method=task.method)
+        mean, std = filtered.innovation.mean, filtered.innovation.std
+        return jnp.where(jnp.isfinite(std), mean / std, jnp.nan), filtered.status
 
     return _per_series(task, values, standardized)
 
@@ -137,21 +153,27 @@ def final_states(task: Task, values: Any) -> States:
 
 def forecasts(task: Task, values: Any, steps: int) -> Forecast:
     """Forecast the steps after each series' own end."""
-    if not task.is_paddable:
-        return _forecasts(task, values, None, steps=steps)
-    horizon = tuning.shared_horizon(steps)
-    return _first_rows(_forecasts(task.padded(), values, np.array(steps), steps=horizon), steps)
+    padded = reduced.is_paddable(task)
+    wanted, horizon = (np.array(steps), tuning.shared_horizon(steps)) if padded else (None, steps)
+    run = lambda task: _forecasts(task, values, wanted, steps=horizon)  # noqa: E731
+    forecast = _by_cheapest_way(run, reduced.padded(task), attrgetter("status"))
+    return _first_rows(forecast, steps) if padded else forecast
 
 
 @compiled
 def _forecasts(task: Task, values: Any, wanted: Array | None, *, steps: int) -> Forecast:
-    options = {"steps": steps, "method": task.method, "resolution": task.data.resolution}
-    return _per_series(
-        task, values, lambda s: forecast_from(s.model, s.z, s.length, wanted, **options)
-    )
+    def forecast(series: Series) -> Forecast:
+        model, z, end = series[:3]
+        if isinstance(task.method, Chandrasekhar):
+            return task.method.forecast(model, z, end, steps)
+        options = {"method": task.method, "resolution": task.data.resolution}
+        return forecast_from(model, z, end, wanted, steps=steps, **options)
+
+    return _per_series(task, values, forecast)
 
 
 @_on_padded_series
+@compiled
 def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
     """Each named term of the measurement's mean, given the whole series."""
 
@@ -170,10 +192,13 @@ def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
     return _per_series(task, values, terms)
 
 
-@compiled
 def score(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
     """The model, the log-likelihood with its status, and the number of observations."""
+    return _by_cheapest_way(lambda task: _score(task, values), reduced.padded(task), itemgetter(2))
 
+
+@compiled
+def _score(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
     def one(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
         return task.model(values), *task.log_likelihood(values), task.n_observations(values)
 

@@ -17,7 +17,7 @@ from jaxkf.data.arrays import namespace
 from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import as_clock
 from jaxkf.data.timeline import Timeline
-from jaxkf.estimation import diagnostics, paths, summary
+from jaxkf.estimation import diagnostics, paths, reduced, summary
 from jaxkf.estimation.adapters import MissingCode
 from jaxkf.estimation.data import Inputs, read, with_inputs
 from jaxkf.estimation.paths import FittedForecast, Labelled
@@ -77,7 +77,7 @@ class FitResult(Record):
     @property
     def final_state(self) -> States:
         """The filtered state at the last step of each series: `mean` (n,) and `cov` (n, n)."""
-        return paths.final_states(self._runnable.padded(), self._values)
+        return paths.final_states(reduced.padded(self._runnable), self._values)
 
     @property
     def params(self) -> Any:
@@ -241,7 +241,7 @@ class FitResult(Record):
         timelines = self._task.data.timeline(self._labels), data.timeline(labels)
         spec = self._spec.for_new_data(given, *timelines).freeze(data)
         task = Task.of(spec, data, labels, self._task.method)
-        model, value, status, count = paths.score(task.padded(), self._values)
+        model, value, status, count = paths.score(task, self._values)
         task.check_index(model, labels)
         self._raise(status)
         scores = {"log_likelihood": value, "n_observations": count, "status": status}

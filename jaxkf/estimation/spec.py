@@ -14,6 +14,7 @@ from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation.data import FitData
+from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.model import StateSpaceModel
 
 
@@ -39,8 +40,8 @@ class Spec(Record):
     A spec must give `initial_params` and `build`. Every other method is an optional hook, whose
     default suits a model that needs nothing but its parameters.
 
-    A spec is a pytree that is passed to compiled programs. `freeze`, `for_new_data`, `align` and
-    `simplify` run in Python before that; the methods that take a JAX array are traced.
+    A spec is a pytree that is passed to compiled programs. `freeze`, `for_new_data`, `align`,
+    `simplify` and `recursion` run in Python before that; methods that take a JAX array are traced.
     """
 
     @abc.abstractmethod
@@ -64,6 +65,10 @@ class Spec(Record):
     def simplify(self, z: Float[np.ndarray, "B T m"]) -> tuple["Spec", Any]:
         """A cheaper spec and series with the same parameters and likelihood, or else `self, z`."""
         return self, z
+
+    def recursion(self, z: Float[np.ndarray, "B T m"]) -> Chandrasekhar | None:
+        """A cheaper way than the filter to run all of its models on these series, if it has one."""
+        return None
 
     def takes_any_length(self) -> bool:
         """Whether missing rows may follow the series: the model is constant, and not explosive."""

@@ -4,6 +4,7 @@ An "estimate" is one set of parameters. `fit` makes one, from one series or many
 makes one for each series.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -11,13 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxkf.core import devices, tuning
 from jaxkf.core.gaussian import LOG_2PI
-from jaxkf.core.precision import cast, compiled, transformed, working_precision
-from jaxkf.core.sharding import is_sharded, placed_like
+from jaxkf.core.precision import cast, compiled
 from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps, nan_unless
 from jaxkf.core.transforms import map_chunks, refuse_derivative
 from jaxkf.data.labels import Labels
@@ -26,12 +25,11 @@ from jaxkf.estimation.coordinates import coordinate_info, flatten, hide_static, 
 from jaxkf.estimation.data import FitData, Inputs
 from jaxkf.estimation.search import Search, Settings
 from jaxkf.estimation.spec import Spec
+from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.likelihood import evaluate
 from jaxkf.kalman.matrices import plain_arrays
 from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
 from jaxkf.kalman.problem import check_spacing
-from jaxkf.kalman.solvers.choose import Method
-from jaxkf.kalman.solvers.trimmed import Trimmed
 
 T = TypeVar("T")
 
@@ -60,7 +58,8 @@ class Task(eqx.Module):
 
     spec: Spec
     data: FitData
-    method: Method = eqx.field(static=True)
+    method: Any = eqx.field(static=True)
+    """A `Method`. A task from `reduced.by_recursion` has a `Chandrasekhar` instead."""
 
     @staticmethod
     def of(spec: Spec, data: FitData, labels: Labels, method: Any, future: Any = None) -> "Task":
@@ -73,25 +72,6 @@ class Task(eqx.Module):
         """Whether the fitted `model` is a stack, with one for each series."""
         mode = self.data.mode
         return mode == "each" or mode == "shared" and self.data.inputs.tree is not None
-
-    @property
-    def is_paddable(self) -> bool:
-        """Whether this is a bare call on one series, which can share programs with others."""
-        z, bare = self.data.z, self.data.mode == "one" and not transformed()
-        # JAX integers have no say in the precision of a call, and would have one as floats.
-        plain = isinstance(z, np.ndarray) or eqx.is_inexact_array(z)
-        return bare and plain and not is_sharded(z) and self.spec.takes_any_length()
-
-    def padded(self) -> "Task":
-        """A task with the same answers, whose shapes are those of many lengths of series."""
-        if not self.is_paddable:
-            return self
-        z, rows = np.asarray(self.data.z), tuning.shared_length(T := self.data.z.shape[1])
-        with working_precision(self) as dtype:
-            z = np.pad(z.astype(dtype), [(0, 0), (0, rows - T), (0, 0)], constant_values=np.nan)
-            data = replace(self.data, z=placed_like(z, self.data.z), lengths=np.array([T]))
-            trimmed = self.method == "auto" and tuning.should_trim(rows)
-        return Task(self.spec, data, Trimmed() if trimmed else self.method)
 
     def check_index(self, model: StateSpaceModel, labels: Labels) -> None:
         """Raise if the index of a series is unevenly spaced, and the model needs even steps."""
@@ -139,8 +119,9 @@ class Task(eqx.Module):
 
     def log_likelihood(self, values: Any) -> tuple[Float[Array, ""], Status]:
         """The sum over the series of one estimate. This is the objective of every search."""
-        options = {"method": self.method, "resolution": self.data.resolution}
-        value, status = self.for_each_series(lambda s: evaluate(s.model, s.z, **options), values)
+        run = functools.partial(evaluate, method=self.method, resolution=self.data.resolution)
+        run = self.method.evaluate if isinstance(self.method, Chandrasekhar) else run
+        value, status = self.for_each_series(lambda series: run(series.model, series.z), values)
         return value.sum(), first_failure(status)
 
     def model(self, values: Any) -> StateSpaceModel:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxkf.core import limits
 from jaxkf.core.limits import check_count
 from jaxkf.estimation.parameters import Covariance, InvertibleMA, Positive, StationaryAR
+from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.models.component import Block, Component, Term, check_one_column
 from jaxkf.models.statistics import autocovariances, centred, mean, spectral_peaks, variance
 
@@ -44,6 +45,12 @@ def _roots_at(angle: Array, radius: float) -> Array:
     return jnp.stack([2 * radius * jnp.cos(angle), jnp.full_like(angle, -(radius**2))])
 
 
+def _has_gaps(z: np.ndarray) -> bool:
+    """Whether any measurement follows a missing one."""
+    seen = np.isfinite(z)
+    return bool((seen[:, 1:] > seen[:, :-1]).any())
+
+
 class Sarima(Term):
     name = "sarima"
     noise = False
@@ -71,11 +78,14 @@ class Sarima(Term):
 
     def simplify(self, z: np.ndarray) -> tuple[Self, np.ndarray]:
         """The ARMA model of the differences, if no measurement follows a gap."""
-        seen = np.isfinite(z)
-        if (seen[:, 1:] > seen[:, :-1]).any() or not 0 < sum(self._differences()) < z.shape[1]:
+        if _has_gaps(z) or not 0 < sum(self._differences()) < z.shape[1]:
             return self, z
         (p, _, q), (P, _, Q, s) = self.order, self.seasonal
         return replace(self, order=(p, 0, q), seasonal=(P, 0, Q, s)), self._differenced(z)
+
+    def recursion(self, z: np.ndarray) -> Chandrasekhar | None:
+        (p, _, _), (P, _, _, s), k = self.order, self.seasonal, sum(self._differences())
+        return None if _has_gaps(z) or k >= z.shape[1] else Chandrasekhar(p + s * P, k)
 
     def parameters(self, z: Array) -> dict[str, Any]:
         check_one_column(z, "sarima")

@@ -13,6 +13,8 @@ from jaxkf.kalman.model import StateSpaceModel
 if TYPE_CHECKING:
     from jaxkf.models.sum import Sum
 
+from jaxkf.kalman.arma import Chandrasekhar
+
 
 class Block(NamedTuple):
     """The k states that one component adds to a model, with their transition and measurement.
@@ -138,8 +140,19 @@ class Term(Component):
         return []
 
     def simplify(self, z: Float[np.ndarray, "B T m"]) -> tuple[Self, np.ndarray]:
-        """If it is fitted alone: a cheaper component and series with the same likelihood."""
+        """If no other term has states: a cheaper component and series with the same likelihood.
+
+        The series must be a linear function of z, as it is applied to any regressors too.
+        """
         return self, z
+
+    def recursion(self, z: Float[np.ndarray, "B T m"]) -> Chandrasekhar | None:
+        """If no other term has states: what `Spec.recursion` should give."""
+        return None
+
+    def plain_regressors(self) -> Any:
+        """The array (T, k), if all that the term does is to add it times its coefficients."""
+        return None
 
     def arma_lags(self) -> dict[str, np.ndarray]:
         """For each parameter that holds AR or MA coefficients, the lag of each one."""

@@ -76,6 +76,9 @@ class Regression(Term):
         empty, offset = np.zeros((0, 0)), self.X @ p["coefficients"][:, None]
         return Block(empty, empty, np.zeros((1, 0)), measurement_offset=offset)
 
+    def plain_regressors(self) -> Any:
+        return None if self.drifting else self.X
+
     def regressor_names(self) -> tuple[Any, ...] | None:
         return self.labels.columns
 

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxkf.core import limits
 from jaxkf.core.limits import check_count
 from jaxkf.core.precision import cast, compiled, working_precision
+from jaxkf.core.sharding import placed_like
 from jaxkf.core.snapshot import Snapshot
 from jaxkf.core.status import Cause, Status, failure
 from jaxkf.data.arrays import as_array
@@ -19,8 +20,9 @@ from jaxkf.data.labels import entry_names, refuse_other_order
 from jaxkf.data.timeline import Timeline, share_or_stack
 from jaxkf.estimation.coordinates import as_parameters, is_parameter
 from jaxkf.estimation.data import FitData
-from jaxkf.estimation.parameters import Parameter, Positive, with_fixed_as_leaves
+from jaxkf.estimation.parameters import Parameter, Positive, StationaryAR, with_fixed_as_leaves
 from jaxkf.estimation.spec import Future, Part, Spec, refuse_unused
+from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.matrices import block_diagonal, plain_arrays
 from jaxkf.kalman.model import Diagonal, Prior, StateSpaceModel
 from jaxkf.models.component import Block, Summable, Term
@@ -213,10 +215,30 @@ class Sum(Summable, Spec):
     def check_data(self, z: Array) -> Status:
         return failure(Cause.CONSTANT, (jnp.nanmax(z, (0, 1)) == jnp.nanmin(z, (0, 1))).any())
 
+    def _only_dynamic_term(self) -> Term | None:
+        """The one term that is not a plain regression, if there is just one."""
+        terms = [term for term in self.components if term.plain_regressors() is None]
+        return terms[0] if len(terms) == 1 else None
+
     def simplify(self, z: np.ndarray) -> tuple[Spec, Any]:
-        first, *others = self.components
-        simpler, series = (first, z) if others else first.simplify(z)
-        return self if series is z else Sum((simpler,), self.overrides), series
+        if (dynamic := self._only_dynamic_term()) is None:
+            return self, z
+        simpler, series = dynamic.simplify(z)
+        if series is z:
+            return self, z
+
+        def in_step(term: Term) -> Term:
+            X = term.plain_regressors()
+            return term.with_rows(placed_like(dynamic.simplify(np.asarray(X)[None])[1][0], X))
+
+        terms = (simpler if term is dynamic else in_step(term) for term in self.components)
+        return Sum(tuple(terms), self.overrides), series
+
+    def recursion(self, z: np.ndarray) -> Chandrasekhar | None:
+        # Any other kind of parameter could make the AR part explosive, which only the filter sees.
+        chosen = [a for name, a in self.overrides.items() if name.endswith((".ar", "_ar"))]
+        stationary, term = all(type(a) is StationaryAR for a in chosen), self._only_dynamic_term()
+        return term.recursion(z) if stationary and term is not None else None
 
     def takes_any_length(self) -> bool:
         # The only arrays that ready-made components hold are their regressors and times.

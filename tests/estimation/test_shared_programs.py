@@ -11,7 +11,7 @@ from dense import close
 
 import jaxkf as kf
 from jaxkf.core import tuning
-from jaxkf.estimation.task import Task
+from jaxkf.estimation import reduced
 
 M, rng = kf.models, np.random.default_rng(0)
 WALK = rng.normal(size=500).cumsum() + rng.normal(size=500)
@@ -49,7 +49,7 @@ def test_padding_changes_no_answer(spec, T, monkeypatch):
     z = WALK[:T].copy()
     z[-1] = np.nan
     padded = job(spec, z, 5)
-    monkeypatch.setattr(Task, "is_paddable", False)
+    monkeypatch.setattr(reduced, "is_paddable", lambda task: False)
     close(padded, job(spec, z, 5), 1e-5, size=1)
 
 
