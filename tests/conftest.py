@@ -10,12 +10,9 @@ import shapes
 # The independent answers need float64. Set JAX_ENABLE_X64=0 to test with JAX's own default.
 jax.config.update("jax_enable_x64", os.environ.get("JAX_ENABLE_X64") != "0")
 
-# Nearly all of the suite's time is compilation, which these halve. Set XLA_FLAGS to "" to test
-# the code that XLA generates by default.
-_FLAGS = ["--xla_backend_optimization_level=0"]
-if jax.__version_info__ < (0, 11):
-    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
+# Nearly all of the suite's time is compilation, which this cuts by a third. Set XLA_FLAGS to "" to
+# test the code that XLA generates by default.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 # Tracing makes many small objects, and collecting them less often saves a tenth of the time.
 gc.set_threshold(100_000, 20, 100)

@@ -4,13 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.core import Tracer
-
-T = TypeVar("T")
 
 LARGE_JOB = 2**20
 """The `job_size` from which NumPy inputs repay their way to an accelerator and back."""
@@ -126,7 +124,7 @@ def _cpu() -> Any:
     return jax.local_devices(backend="cpu")[0] if "cpu" in allowed else None
 
 
-def with_these_settings(function: Callable[..., T]) -> Callable[..., T]:
+def with_these_settings[T](function: Callable[..., T]) -> Callable[..., T]:
     """The function, for another thread, which the caller's `with` blocks would not reach."""
     x64, device, target = jax.enable_x64.value, jax.default_device.value, _target.value
 

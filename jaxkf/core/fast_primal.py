@@ -2,14 +2,13 @@
 
 A fast path may freeze a recursion, branch on its data, or take a square root of a singular
 matrix. Differentiating it would be silently wrong, so it runs inside a primitive whose
-derivative is that of the plain computation. (`custom_jvp` would do, but JAX 0.10 forgets such a
-rule for second derivatives inside a `scan`.) The primitive also puts the batch of any `vmap` on
-the last axis, where `jaxkf.core.linalg` wants it. `sequential_vmap` makes that batch a loop.
+derivative is that of the plain computation. The primitive also puts the batch of any `vmap` on the
+last axis, where `jaxkf.core.linalg` wants it. `sequential_vmap` makes that batch a loop.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.core
@@ -21,10 +20,8 @@ from jaxkf.core.programs import get_program
 from jaxkf.core.sharding import shard_count
 from jaxkf.core.transforms import define_primitive, map_chunks
 
-T = TypeVar("T")
 
-
-def fast_primal(function: Callable[..., T]) -> Callable[..., T]:
+def fast_primal[T](function: Callable[..., T]) -> Callable[..., T]:
     """Evaluate `function(*args, fast=True)`, and differentiate `function(*args, fast=False)`.
 
     The two must agree to rounding. Keywords are static options. Every array, in and out, is
@@ -38,7 +35,7 @@ def fast_primal(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def sequential_vmap(function: Callable[..., T]) -> Callable[..., T]:
+def sequential_vmap[T](function: Callable[..., T]) -> Callable[..., T]:
     """On a CPU, make `vmap` of this function a loop that takes `batch_size` members at a time.
 
     Their work then stays in cache, and a member taken alone does not wait for a slower one to

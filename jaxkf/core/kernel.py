@@ -9,7 +9,7 @@ another platform gets an ordinary `lax.scan`. It has no derivative: use it insid
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import jax.core
@@ -21,9 +21,6 @@ from jax.interpreters import mlir, partial_eval
 from jaxkf.core import devices, scalars
 from jaxkf.core.transforms import define_primitive
 
-Carry = TypeVar("Carry")
-T = TypeVar("T")
-
 Use = Literal["always", "unless exported", "interpreted"]
 """When a program for a GPU holds the kernel. An exported kernel runs on one kind of GPU only.
 Pallas's interpreter runs it slowly on any device, for the tests."""
@@ -33,7 +30,7 @@ _THREADS = 128
 PREFETCH = True
 
 
-def kernel_scan(
+def kernel_scan[Carry, T](
     step: Callable[[Carry, T], tuple[Carry, Any]],
     carry: Carry,
     arrays: T,

@@ -7,7 +7,7 @@ Small factorizations are array arithmetic, as a LAPACK call costs more than a wh
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jaxtyping import Array, Float
 from jaxkf.core import tuning
 from jaxkf.core.product import Matrix, product, tr
 from jaxkf.core.transforms import with_derivative
-
-T = TypeVar("T")
 
 
 def mm(*factors: Matrix) -> Matrix:
@@ -83,7 +81,7 @@ def in_lapack_layout(function: Callable[..., Array], *matrices: Matrix) -> Matri
     return jnp.moveaxis(function(*(jnp.moveaxis(a, -1, -3) for a in matrices)), -3, -1)
 
 
-def _sweep(step: Callable[[T, int | Array], T], start: T, count: int, few: float) -> T:
+def _sweep[T](step: Callable[[T, int | Array], T], start: T, count: int, few: float) -> T:
     """Run a step for each pivot: written out when there are few, else as a loop."""
     if count <= few:
         return functools.reduce(step, range(count), start)

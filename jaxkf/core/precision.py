@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.core
@@ -15,9 +15,6 @@ from jaxkf.core import devices, tuning
 from jaxkf.core.programs import UNTRANSFORMED, get_program, transformations_of
 from jaxkf.core.sharding import with_automatic_sharding
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
 
@@ -27,7 +24,7 @@ def transformed() -> bool:
     return get_opaque_trace_state() != _NO_TRACE
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Compile a function of array pytrees (positional) and hashable options (keywords).
 
     Every array reaches it in one floating dtype, and its products run at full precision. With
@@ -64,7 +61,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def _to_numpy(tree: T) -> T:
+def _to_numpy[T](tree: T) -> T:
     return jax.tree.map(lambda a: np.asarray(a)[()], tree)
 
 
@@ -110,7 +107,7 @@ def working_precision(*args: Any) -> Iterator[np.dtype]:
 
 
 @contextlib.contextmanager
-def resident(tree: T) -> Iterator[tuple[T, Callable[[Any], Any]]]:
+def resident[T](tree: T) -> Iterator[tuple[T, Callable[[Any], Any]]]:
     """Prepare for many compiled calls on one tree, of which each would send it to an accelerator.
 
     Gives the tree, with its arrays moved there once if that is where the calls run, and a function
@@ -134,7 +131,7 @@ class Exact:
     """Marks a pytree node whose leaves keep their dtypes when passed to a compiled function."""
 
 
-def cast(tree: T, dtype: Any) -> T:
+def cast[T](tree: T, dtype: Any) -> T:
     """Give every array of numbers one floating dtype."""
 
     def convert(leaf: Any) -> Any:

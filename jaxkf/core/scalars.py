@@ -40,6 +40,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "neg": np.negative,
     "abs": np.abs,
+    "sqrt": np.sqrt,
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "max": np.maximum,
     "min": np.minimum,
@@ -129,8 +130,6 @@ class Program:
                 return self._each("select_n", a, 0.0, 1.0) if from_flags else a
             case "square" | "integer_pow" if params.get("y", 2) == 2:
                 return self._each("mul", a, a)
-            case "sqrt":  # Mosaic GPU has none in JAX 0.10.
-                return self._each("div", 1.0, self._each("rsqrt", a))
             case "jaxkf_product":
                 terms = self._each("mul", a[..., None, :], others[0][..., None, :, :, :])
                 return self._reduce("add", terms, [-3])

@@ -1,14 +1,12 @@
 """Arrays that span many devices."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
-
-T = TypeVar("T")
 
 
 def is_sharded(array: Any) -> bool:
@@ -35,7 +33,7 @@ def placed_like(array: np.ndarray, original: Any) -> Any:
     return jax.device_put(array, original.sharding if original.committed else None)
 
 
-def with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
+def with_automatic_sharding[T](function: Callable[..., T], *args: Any) -> T:
     """Call a traced function, leaving to the compiler how work on explicit mesh axes is shared.
 
     A result whose first axis has the length of a sharded argument's is sharded like it.

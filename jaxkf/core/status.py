@@ -1,7 +1,7 @@
 """Numerical failure as data, and the error that a bare call makes of it."""
 
 import enum
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,8 +14,6 @@ from jaxkf.core.precision import Exact, transformed
 from jaxkf.core.printing import concrete
 from jaxkf.core.sharding import to_host
 from jaxkf.core.transforms import only_if, with_derivative
-
-T = TypeVar("T")
 
 
 class NumericalError(ValueError, ArithmeticError):
@@ -248,7 +246,7 @@ def together(*checked: tuple[Any, Status]) -> tuple[list[Any], Status]:
     return [array for array, _ in checked], first_failure(*(status for _, status in checked))
 
 
-def nan_unless(ok: Bool[Array, "..."], tree: T) -> T:
+def nan_unless[T](ok: Bool[Array, "..."], tree: T) -> T:
     """The tree, with NaN for its floating numbers unless `ok`."""
 
     def blank(leaf: Any) -> Any:
@@ -268,7 +266,7 @@ def raise_failure(status: Status, throw: bool = True, *, array: str | None = Non
         raise NumericalError(status._described(array))
 
 
-def value_or_raise(result: tuple[T, Status], throw: bool) -> T:
+def value_or_raise[T](result: tuple[T, Status], throw: bool) -> T:
     """The value that a compiled function returned beside its status. A failure may be raised."""
     raise_failure(result[1], throw)
     return result[0]

@@ -1,7 +1,7 @@
 """Rules that JAX's transformations lack."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,13 @@ from jaxtyping import Array, Bool
 
 from jaxkf.core.sharding import shard_count
 
-T = TypeVar("T")
 
-
-def select(condition: Array, chosen: T, otherwise: T) -> T:
+def select[T](condition: Array, chosen: T, otherwise: T) -> T:
     """`jnp.where` for trees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
+def map_chunks[T](function: Callable[[Any], T], rows: Any, length: int) -> T:
     """Apply a function of many rows to about `length` of them at a time."""
     N = len(jax.tree.leaves(rows)[0])
     if length >= N:
@@ -32,12 +30,12 @@ def map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
     return _map_chunks(function, rows, length)
 
 
-def in_groups(rows: T, groups: int) -> T:
+def in_groups[T](rows: T, groups: int) -> T:
     """Equal runs of rows, on a new first axis."""
     return jax.tree.map(lambda a: a.reshape(groups, len(a) // groups, *a.shape[1:]), rows)
 
 
-def _map_chunks(function: Callable[[Any], T], rows: Any, length: int) -> T:
+def _map_chunks[T](function: Callable[[Any], T], rows: Any, length: int) -> T:
     N = len(jax.tree.leaves(rows)[0])
     length = min(length, N)
     # Padding copies the rows and the results, so a length that needs none is worth looking for.
@@ -68,7 +66,7 @@ def _any_member(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
     return any_member(flag.any()), False
 
 
-def refuse_derivative(tree: T, message: str) -> T:
+def refuse_derivative[T](tree: T, message: str) -> T:
     """The tree unchanged; differentiating through it raises a `TypeError` with the message."""
 
     def rule(primals: Any, tangents: Any) -> Any:
@@ -79,14 +77,14 @@ def refuse_derivative(tree: T, message: str) -> T:
     return identity(tree)
 
 
-def only_if(needed: Bool[Array, ""], change: Callable[[T], T], values: T) -> T:
+def only_if[T](needed: Bool[Array, ""], change: Callable[[T], T], values: T) -> T:
     """The values, changed if needed. They have no derivative."""
     # Unlike a `cond`, a loop copies nothing when it is skipped, and is skipped under `vmap` too.
     start = lax.stop_gradient((needed, values))
     return lax.while_loop(lambda s: s[0], lambda s: (jnp.array(False), change(s[1])), start)[1]
 
 
-def repair(values: T, needed: Bool[Array, ""], function: Callable[[], T]) -> T:
+def repair[T](values: T, needed: Bool[Array, ""], function: Callable[[], T]) -> T:
     """The values, or if needed `function()`, which gives the same ones more accurately."""
     return lax.cond(any_member(needed), lambda: select(needed, function(), values), lambda: values)
 
@@ -102,18 +100,10 @@ def define_primitive(name: str, run: Any, shapes: Any, jvp: Any, batch: Any, man
     return primitive
 
 
-def with_derivative(values: T, like: T) -> T:
+@jax.custom_jvp
+def with_derivative[T](values: T, like: T) -> T:
     """The values, with the derivatives of `like`, which is not computed unless they are taken."""
-    return jax.tree.map(_with_derivative.bind, values, like)
+    return values
 
 
-def _batch(arrays: Any, axes: Any) -> tuple[Array, int]:
-    pairs = zip(arrays, axes, strict=True)
-    stacks = [a[None] if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs]
-    return _with_derivative.bind(*jnp.broadcast_arrays(*stacks)), 0
-
-
-# A primitive, since JAX 0.10 forgets a `custom_jvp` when it differentiates a `scan` around it.
-_first = lambda value, like: value  # noqa: E731
-_jvp = lambda primals, tangents: (_with_derivative.bind(*primals), tangents[1])  # noqa: E731
-_with_derivative = define_primitive("with_derivative", _first, _first, _jvp, _batch, many=False)
+with_derivative.defjvp(lambda primals, tangents: (with_derivative(*primals), tangents[1]))

@@ -6,7 +6,6 @@ other module asks. The figures were measured with `python -m bench`, on a CPU an
 
 import math
 import os
-import sys
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -85,8 +84,7 @@ def searches_per_group(searches: int, states: int, in_memory: int) -> int:
 
 def concurrent_groups() -> int:
     """How many such batches to run at once. A program of small steps keeps only one core busy."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return (cores or 1) if _on_cpu() else 1
+    return (os.process_cpu_count() or 1) if _on_cpu() else 1
 
 
 def should_narrow(width: int, evaluations: int) -> bool:

@@ -68,7 +68,7 @@ class FitData(eqx.Module):
         return Timeline(tuple(map(labels.index_of, range(len(lengths)))), lengths)
 
 
-def largest(z: Float[Array | np.ndarray, "B T m"]) -> Float[Array, "B m"]:
+def largest(z: Float[Array | np.ndarray, "B T m"]) -> Any:
     """The largest absolute value in each column of each series."""
     return abs(z).max(1, where=namespace(z).isfinite(z), initial=0)
 

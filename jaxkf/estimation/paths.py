@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -25,8 +25,6 @@ from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.filter import States, kalman_filter
 from jaxkf.kalman.forecast import Forecast, forecast_from
 from jaxkf.kalman.smoother import smooth
-
-T = TypeVar("T")
 
 
 class Labelled(Gaussian):
@@ -81,12 +79,12 @@ class FittedForecast(Labelled):
     """The distribution of the state at each of those steps."""
 
 
-def _per_series(task: Task, values: Any, function: Callable[[Series], T]) -> T:
+def _per_series[T](task: Task, values: Any, function: Callable[[Series], T]) -> T:
     """Call a function on each series, with the model of its own estimate."""
     return _per_estimate(task, values, lambda task, own: task.for_each_series(function, own))
 
 
-def _per_estimate(task: Task, values: Any, function: Callable[[Task, Any], T]) -> T:
+def _per_estimate[T](task: Task, values: Any, function: Callable[[Task, Any], T]) -> T:
     """Call a function on the task and the values of each estimate, in groups that fit in memory."""
     values, most = paramax.unwrap(values), 0
     if task.data.mode == "each":
@@ -95,21 +93,23 @@ def _per_estimate(task: Task, values: Any, function: Callable[[Task, Any], T]) -
     return task.for_each_estimate(function, values, most=most)
 
 
-def _first_rows(tree: T, count: int) -> T:
+def _first_rows[T](tree: T, count: int) -> T:
     """Cut each series of a result short. A slice on the device would compile for each count."""
     is_status = lambda node: isinstance(node, Status)  # noqa: E731
     cut = lambda a: a if is_status(a) else placed_like(np.asarray(a)[:count], a)  # noqa: E731
     return jax.tree.map(cut, tree, is_leaf=is_status)
 
 
-def _by_cheapest_way(run: Callable[[Task], T], task: Task, status_of: Callable[[T], Status]) -> T:
+def _by_cheapest_way[T](
+    run: Callable[[Task], T], task: Task, status_of: Callable[[T], Status]
+) -> T:
     """Run a task by its spec's own recursion, and by the filter if it has none or that fails."""
     if (cheaper := reduced.by_recursion(task)) and np.all(status_of(result := run(cheaper)).ok):
         return result
     return run(task)
 
 
-def _on_padded_series(function: Callable[[Task, Any], T]) -> Callable[[Task, Any], T]:
+def _on_padded_series[T](function: Callable[[Task, Any], T]) -> Callable[[Task, Any], T]:
     """Let a function that has a row for each step run in programs that many lengths share."""
 
     @functools.wraps(function)
@@ -161,7 +161,7 @@ def forecasts(task: Task, values: Any, steps: int) -> Forecast:
 
 
 @compiled
-def _forecasts(task: Task, values: Any, wanted: Array | None, *, steps: int) -> Forecast:
+def _forecasts(task: Task, values: Any, wanted: Any, *, steps: int) -> Forecast:
     def forecast(series: Series) -> Forecast:
         model, z, end = series[:3]
         if isinstance(task.method, Chandrasekhar):

@@ -60,7 +60,7 @@ def _residual_tests(result: Any) -> list[str]:
     lags = next(k for k in itertools.count(10) if k - result._spec.count_arma_terms(k) >= 3)
     lags = min(lags, max(result._task.data.z.shape[1] - 1, 10))
     rows = [["residuals", f"Ljung-Box({lags})", "p", "Jarque-Bera", "p"]]
-    for i, numbers in enumerate(np.transpose([*result.ljung_box(lags), *result.jarque_bera()])):
+    for i, numbers in enumerate(zip(*result.ljung_box(lags), *result.jarque_bera(), strict=True)):
         name = result._labels.columns[i] if result._labels.columns else f"column {i}"
         rows.append([str(name), *(f"{a:.3g}" for a in numbers)])
     return _table(rows)

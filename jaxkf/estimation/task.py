@@ -7,7 +7,7 @@ makes one for each series.
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -30,8 +30,6 @@ from jaxkf.kalman.likelihood import evaluate
 from jaxkf.kalman.matrices import plain_arrays
 from jaxkf.kalman.model import StateSpaceModel, prior_of, sizes
 from jaxkf.kalman.problem import check_spacing
-
-T = TypeVar("T")
 
 _LEAST_NOISE = 100.0
 """Twice the least standard deviation that the filter accepts, in rounding errors of the data."""
@@ -85,7 +83,7 @@ class Task(eqx.Module):
         """The tree of starting parameters of one estimate."""
         return self.spec.bind(self.data.inputs.tree).initial_params(self.data.z)
 
-    def for_each_estimate(self, function: Callable[..., T], *args: Any, most: int = 0) -> T:
+    def for_each_estimate[T](self, function: Callable[..., T], *args: Any, most: int = 0) -> T:
         """Call `function(task, *args)` with the task of each estimate and its row of each arg.
 
         With `most`, about that many estimates are taken at a time.
@@ -104,7 +102,7 @@ class Task(eqx.Module):
         (_, T, m), n = self.data.z.shape, (model.A.shape[self.has_many_models :] or (1,))[-1]
         return tuning.series_in_memory(T, n + m, self.data.z)
 
-    def for_each_series(self, function: Callable[[Series], T], values: Any) -> T:
+    def for_each_series[T](self, function: Callable[[Series], T], values: Any) -> T:
         """Build the model for each series of one estimate, and call a function on the `Series`."""
 
         def apply(z: Array, length: Array | None, inputs: Any) -> T:

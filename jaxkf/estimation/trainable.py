@@ -1,7 +1,7 @@
 """Models as trees of unconstrained arrays, for a training loop that the user writes."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,12 +12,10 @@ from jaxkf.estimation.parameters import Covariance, Fixed, Free, Positive, Weigh
 from jaxkf.kalman.model import StateSpaceModel
 from jaxkf.mixture.base import Mixture
 
-T = TypeVar("T")
-
 _CONSTRAINED = {"weights": Weights, "covs": Covariance, "noise": Positive}
 
 
-def trainable(model: T, free: Any = None) -> T:
+def trainable[T](model: T, free: Any = None) -> T:
     """Prepare a model for a training loop of your own, such as one with optax.
 
     Args:
@@ -49,7 +47,7 @@ def trainable(model: T, free: Any = None) -> T:
     return eqx.tree_at(lambda m: [getattr(m, name) for name in masks], fixed, params)
 
 
-def unwrap(tree: T) -> T:
+def unwrap[T](tree: T) -> T:
     """Replace each parameter in a tree by its constrained value.
 
     Args:

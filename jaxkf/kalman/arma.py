@@ -48,6 +48,9 @@ class _Arma(NamedTuple):
     y: Float[Array, " T"]
     observed: Float[Array, " T"]
 
+    def in_one_lane(self) -> tuple[Array, Array, Array, Array]:
+        return jax.tree.map(lambda a: a[:, None], tuple(self))
+
 
 @dataclasses.dataclass(frozen=True)
 class Chandrasekhar:
@@ -64,13 +67,13 @@ class Chandrasekhar:
     def evaluate(self, model: StateSpaceModel, z: Array) -> tuple[Float[Array, ""], Status]:
         """The log-likelihood."""
         arma, _, ok = self._of_differences(plain_arrays(model), z)
-        value = _log_likelihood(*arma)
+        value = _log_likelihood(arma)
         return _judged(value, ok & jnp.isfinite(value))
 
     def residuals(self, model: StateSpaceModel, z: Array) -> tuple[Float[Array, "T 1"], Status]:
         """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
         arma, _, ok = self._of_differences(plain_arrays(model), z)
-        _, nu, C = _recursion(*(a[:, None] for a in arma))
+        _, nu, C = _recursion(*arma.in_one_lane())
         residuals = jnp.where(arma.observed[:, None] > 0, nu / jnp.sqrt(C), jnp.nan)
         return _judged(jnp.pad(residuals, [(self.k, 0), (0, 0)], constant_values=jnp.nan), ok)
 
@@ -78,7 +81,7 @@ class Chandrasekhar:
         """The forecast from row `end` on, which must be the first missing one. None means T."""
         model, end = plain_arrays(model), len(z) if end is None else end.astype(int)
         arma, past, ok = self._of_differences(model, z)
-        last, _, _ = _recursion(*(a[:, None] for a in arma), stop_at_end=True)
+        last, _, _ = _recursion(*arma.in_one_lane(), stop_at_end=True)
         k, r, H, phi = self.k, len(arma.column), model.H[0], model.A[: len(arma.column), 0]
         x, g, L = (v[:r, 0] - jnp.append(0, phi[:-1]) * v[0, 0] for v in last)
         x = jnp.append(x, lax.dynamic_slice(past, [end - k], [k])[::-1])
@@ -140,7 +143,7 @@ def _covariance(Q: Array, g: Array, L: Array) -> Array:
     """
     shifted = jnp.append(g[1:], 0)
     P = Q + (jnp.outer(L, L) - jnp.outer(shifted, shifted)) / g[0]
-    for shift in 2 ** np.arange((len(P) - 1).bit_length()):
+    for shift in (2**i for i in range((len(P) - 1).bit_length())):
         P += jnp.pad(P[shift:, shift:], (0, shift))
     return P
 
@@ -173,15 +176,15 @@ def _first_column(phi: Array, theta: Array) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def _log_likelihood(*arma: Array) -> Array:
-    return _with_gradient(*(a[:, None] for a in arma))[0][0]
+def _log_likelihood(arma: _Arma) -> Array:
+    return _with_gradient(*arma.in_one_lane())[0][0]
 
 
 @_log_likelihood.defjvp
-def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _log_likelihood_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
     """The gradient is taken inside the fast path, where the batch of a `vmap` is in the lanes."""
-    value, gradients = _with_gradient(*(a[:, None] for a in primals))
-    pairs = zip(gradients, tangents, strict=False)
+    value, gradients = _with_gradient(*primals[0].in_one_lane())
+    pairs = zip(gradients, tangents[0], strict=False)
     return value[0], sum((gradient[:, 0] * tangent).sum() for gradient, tangent in pairs)
 
 
@@ -190,8 +193,8 @@ def _with_gradient(*arrays: Array, fast: bool) -> tuple[Array, Any]:
     """The log-likelihood and its gradients for φ, the column and y. Each array is (rows, lanes)."""
     *moving, observed = widen(arrays, lanes_of(arrays))
 
-    def log_likelihood(*moving: Array) -> Array:
-        _, nu, C = _recursion(*moving, observed)
+    def log_likelihood(phi: Array, column: Array, y: Array) -> Array:
+        _, nu, C = _recursion(phi, column, y, observed)
         return -0.5 * (observed * (LOG_2PI + jnp.log(C) + nu**2 / C)).sum(0)
 
     value, pull_back = jax.vjp(log_likelihood, *moving)
@@ -199,7 +202,7 @@ def _with_gradient(*arrays: Array, fast: bool) -> tuple[Array, Any]:
 
 
 def _recursion(
-    phi: Array, column: Array, y: Array, observed: Array, stop_at_end: bool = False
+    phi: Array, column: Array, y: Array, observed: Array, *, stop_at_end: bool = False
 ) -> tuple[Any, Array, Array]:
     """The last x, G and L, and each ν and C. Each array is (rows, lanes).
 

@@ -6,7 +6,7 @@ and with time first if not. A solver uses what structure it can, and asks `dense
 
 import abc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,8 +15,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxkf.core.linalg import Matrix, eye
-
-T = TypeVar("T")
 
 
 class Structured(eqx.Module):
@@ -79,13 +77,13 @@ def varies(array: Any) -> bool:
     return array.ndim > 3
 
 
-def dense(tree: T, convert: Callable[[Matrix], Array] = lambda a: a) -> T:
+def dense[T](tree: T, convert: Callable[[Matrix], Array] = lambda a: a) -> T:
     """The tree with an array in place of each structured matrix."""
     structured = lambda node: isinstance(node, Structured)  # noqa: E731
     as_array = lambda node: convert(node.dense()) if structured(node) else node  # noqa: E731
     return jax.tree.map(as_array, tree, is_leaf=structured)
 
 
-def plain_arrays(model: T) -> T:
+def plain_arrays[T](model: T) -> T:
     """The model as users see it: dense, and without lanes."""
     return dense(model, lambda a: a[..., 0])

@@ -1,7 +1,7 @@
 """Loops over time: a scan that takes constant arrays too, and the linear recurrence on it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,8 +12,6 @@ from jaxkf.core import tuning
 from jaxkf.core.linalg import Matrix, mm, tr
 from jaxkf.kalman.matrices import varies
 
-Carry = TypeVar("Carry")
-T = TypeVar("T")
 Ends = tuple[Matrix, Matrix]
 """The result of a recurrence: the value after all the steps, and that before each step."""
 
@@ -23,12 +21,12 @@ def lanes_of(*trees: Any) -> int:
     return max(leaf.shape[-1] for leaf in jax.tree.leaves(trees))
 
 
-def widen(tree: T, lanes: int) -> T:
+def widen[T](tree: T, lanes: int) -> T:
     """Give every array this many lanes."""
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (*a.shape[:-1], lanes)), tree)
 
 
-def scan(
+def scan[Carry, T](
     step: Callable[[Carry, T], tuple[Carry, Any]], carry: Carry, arrays: T, reverse: bool = False
 ) -> tuple[Carry, Any]:
     """`lax.scan` over the arrays that have a time axis; the others are the same at each step."""

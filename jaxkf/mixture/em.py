@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +25,8 @@ from jaxkf.mixture.scaling import summarize
 from jaxkf.mixture.stream import Stream, as_samples
 from jaxkf.mixture.validation import check_data, check_single
 
-M = TypeVar("M", bound=Mixture)
 
-
-def em(
+def em[M: Mixture](
     start: M,
     X: Any,
     *,
@@ -92,7 +90,7 @@ def em(
     return dataclasses.replace(result, history=jax.device_put(history) if on_device else history)
 
 
-def em_step(
+def em_step[M: Mixture](
     model: M,
     X: Any,
     *,
@@ -135,7 +133,9 @@ def _check_arguments(start: Any, reg: Any, tol: Any) -> tuple[Any, Any]:
 
 
 @compiled
-def _with_more_starts(start: M, data: Dataset, key: Array, *, count: int) -> tuple[M, Status]:
+def _with_more_starts[M: Mixture](
+    start: M, data: Dataset, key: Array, *, count: int
+) -> tuple[M, Status]:
     """A stack of the start and `count` others. An invalid start is repeated, so that all fail."""
     check_data(start, data)
     options: Any = {"cls": type(start), "K": len(start.weights), "n_factors": start.n_factors}

@@ -4,7 +4,7 @@
 in memory computes each E-step itself, and calls `advance` for as long as `unfinished` holds.
 """
 
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -15,8 +15,6 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxkf.core.precision import Exact, eps
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status
-
-Model = TypeVar("Model")
 
 
 class Expectation(NamedTuple):
@@ -126,7 +124,7 @@ def run(problem: EMProblem, state: EMState, data: Any) -> EMState:
     return lax.while_loop(unfinished, iterate, state)
 
 
-class EMResult(Record, Generic[Model]):
+class EMResult[Model](Record):
     """What `em` returns: the fitted model, and how it was reached.
 
     >>> import jaxkf as kf
@@ -155,7 +153,7 @@ class EMResult(Record, Generic[Model]):
     """The log-likelihood that each start reached."""
 
 
-class EMStep(Record, Generic[Model]):
+class EMStep[Model](Record):
     """What `em_step` returns: the result of one iteration.
 
     >>> import jaxkf as kf

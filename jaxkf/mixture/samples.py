@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jaxkf.core.sharding import shard_count
 from jaxkf.core.transforms import in_groups, map_chunks, with_derivative
 from jaxkf.data.arrays import as_array
 from jaxkf.data.series import rows_like
-
-T = TypeVar("T")
 
 # A chunk of fewer rows makes its matrix products too thin, whether or not it fits in cache.
 _rows_per_chunk = functools.partial(tuning.rows_per_chunk, least=256)
@@ -78,16 +76,16 @@ def stack_columns(X: Array, features: Array | None) -> Float[Array, "N P D"]:
     return X[:, None] if X.ndim == 2 else X
 
 
-def _add(a: T, b: T) -> T:
+def _add[T](a: T, b: T) -> T:
     return jax.tree.map(jnp.add, a, b)
 
 
-def zeros_like_result(function: Callable[..., T], *args: Any) -> T:
+def zeros_like_result[T](function: Callable[..., T], *args: Any) -> T:
     """Zeros in the shapes that the function returns."""
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
 
 
-def reduce_chunks(
+def reduce_chunks[T](
     measure: Callable[[Chunk], T], samples: Samples, width: int, merge: Callable[[T, T], T] = _add
 ) -> T:
     """Apply `measure` to every chunk, and `merge` the results. Zeros must stand for no samples.
@@ -144,14 +142,14 @@ def _reduce_shard(measure: Any, samples: Samples, width: int, merge: Any, first_
     return lax.scan(step, zero, (jnp.arange(count), copies))[0]
 
 
-def row_of(rows: T, i: Any) -> T:
+def row_of[T](rows: T, i: Any) -> T:
     """Row i of each array, as an array of one row. No other row of a sharded array is moved."""
     N = len(jax.tree.leaves(rows)[0])
     length = N // shard_count(N)
     return jax.tree.map(lambda a: a[:, i % length][i // length][None], in_groups(rows, N // length))
 
 
-def map_rows(function: Callable[[Array], T], rows: Array, width: int) -> T:
+def map_rows[T](function: Callable[[Array], T], rows: Array, width: int) -> T:
     """Apply, by chunks, a function that takes rows on its last axis and gives them on its first."""
     length = _rows_per_chunk(width, rows)
     return map_chunks(lambda chunk: function(jnp.moveaxis(chunk, 0, -1)), rows, length)

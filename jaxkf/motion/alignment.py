@@ -16,25 +16,30 @@ def aligned_phases(recordings: list[Recording], G: int, layout: Layout) -> np.nd
 
     The common pace is the median of theirs, so a pause stays only if most of them make it.
     """
-    n, even, fine = len(recordings), np.linspace(0, 1, G), np.linspace(0, 1, _OVERSAMPLING * G)
+    n, fine = len(recordings), np.linspace(0, 1, _OVERSAMPLING * G)
     grid = on_grid(recordings, np.tile(fine, (n, 1)), layout)
     local, d = np.asarray(grid.local), grid.frames.b.shape[-1]
     # The first template is the demonstration that is nearest to the mean of them all.
     typical = np.argmin(((local - local.mean(0)) ** 2).sum((1, 2, 3)))
     warped, phases = local[typical, None, ::_OVERSAMPLING], np.empty((n, G))
     for _ in range(_ROUNDS):
-        mean = warped.mean(0)
-        # A frame weighs most where the demonstrations agree in it, and where they are near it.
-        variances = warped.var(0).sum(-1) + 0.1 * (mean[..., :d] ** 2).sum(-1) + 1e-3
-        weights = 1 / variances / (1 / variances).sum(-1, keepdims=True)
-        warps = np.array([fine[_warp(x, mean, weights)] for x in local])
-        # The warps are read again at even steps of their median pace.
-        pace = np.median(scipy.ndimage.uniform_filter1d(np.diff(warps), max(G // 32, 1)), axis=0)
-        common = np.append(0, np.cumsum(pace + 1e-3 / G))
-        phases = np.array([np.interp(even * common[-1], common, warp) for warp in warps])
-        nearest = np.rint(phases * (len(fine) - 1)).astype(int)
-        warped = local[np.arange(n)[:, None], nearest]
+        phases, warped = _align_once(local, warped, d)
     return phases
+
+
+def _align_once(local: np.ndarray, warped: np.ndarray, d: int) -> tuple[np.ndarray, np.ndarray]:
+    """The phases that match each demonstration to the mean of `warped`, and its rows there."""
+    (n, rows), G, mean = local.shape[:2], warped.shape[1], warped.mean(0)
+    # A frame weighs most where the demonstrations agree in it, and where they are near it.
+    variances = warped.var(0).sum(-1) + 0.1 * (mean[..., :d] ** 2).sum(-1) + 1e-3
+    weights = 1 / variances / (1 / variances).sum(-1, keepdims=True)
+    warps = np.linspace(0, 1, rows)[[_warp(x, mean, weights) for x in local]]
+    # The warps are read again at even steps of their median pace.
+    pace = np.median(scipy.ndimage.uniform_filter1d(np.diff(warps), max(G // 32, 1)), axis=0)
+    common = np.append(0, np.cumsum(pace + 1e-3 / G))
+    even = np.linspace(0, 1, G) * common[-1]
+    phases = np.array([np.interp(even, common, warp) for warp in warps])
+    return phases, local[np.arange(n)[:, None], np.rint(phases * (rows - 1)).astype(int)]
 
 
 def _warp(x: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> np.ndarray:

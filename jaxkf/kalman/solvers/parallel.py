@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from jaxkf.kalman.problem import Steps
 from jaxkf.kalman.recurrences import Ends, lanes_of, recur_once, shift, widen
 from jaxkf.kalman.solvers.interface import History, Keep, Recursion, assess
 from jaxkf.kalman.step import Cov, Gain, Moments, predict_covariance, update_covariance
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Parallel(Recursion):
     def accumulate(self, combine: Callable[[Any, Any], Any], nothing: Any, steps: Any) -> Any:
         return self.prefixes(combine, combine(nothing, steps))
 
-    def prefixes(self, combine: Callable[[T, T], T], steps: T, reverse: bool = False) -> T:
+    def prefixes[T](self, combine: Callable[[T, T], T], steps: T, reverse: bool = False) -> T:
         """What `lax.associative_scan` gives, from a program that hardly grows with the steps.
 
         Short runs of steps are combined side by side, and then their totals. `combine` must be
@@ -97,7 +95,7 @@ class Parallel(Recursion):
             partial = led_by(totals, 1, partial)
         return each(lambda a: lax.collapse(a.swapaxes(0, 1), 0, 2)[:count][::order], partial)
 
-    def _along_runs(self, combine: Callable[[T, T], T], steps: T) -> T:
+    def _along_runs[T](self, combine: Callable[[T, T], T], steps: T) -> T:
         """The running totals of arrays (run, runs, rows, columns, lanes) along their first axis."""
         each, scan, lanes = jax.tree.map, lax.scan, lanes_of(steps)
         if self.kernels:
