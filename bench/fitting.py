@@ -1,7 +1,5 @@
 """Fits on default settings, beside statsmodels and rustima. Times are for one series."""
 
-import subprocess
-import sys
 import warnings
 
 import jax
@@ -149,44 +147,4 @@ def fit(chosen):
         yield fit_case(name, family, load())
 
 
-OUR_SCRIPT = """
-import time; began = time.perf_counter()
-import collections, jax, jaxkf as kf
-spent = collections.Counter(imports=time.perf_counter() - began)
-jax.monitoring.register_event_duration_secs_listener(lambda name, s, **_: spent.update({name: s}))
-result = kf.fit(kf.models.local_level(), kf.datasets.nile())
-print(result.summary())
-compile = spent["/jax/core/compile/backend_compile_duration"]
-trace = time.perf_counter() - began - spent["imports"] - compile
-print(f"import {spent['imports']:.1f} s, trace and lower {trace:.1f} s, compile {compile:.1f} s")
-print(result.log_likelihood)
-"""
-THEIR_SCRIPT = """
-import statsmodels.api as sm
-z = sm.datasets.nile.load_pandas().data["volume"]
-result = sm.tsa.UnobservedComponents(z, "llevel", use_exact_diffuse=True).fit(disp=False)
-print(result.summary())
-print(result.llf + 0.9189385)
-"""
-
-
-def script(chosen):
-    def run(code):
-        done = subprocess.run(
-            [sys.executable, "-c", code], capture_output=True, text=True, check=True
-        )
-        return done.stdout.splitlines()
-
-    peers = {"statsmodels": lambda: lambda: float(run(THEIR_SCRIPT)[-1])}
-    ours = lambda: float(run(OUR_SCRIPT)[-1])  # noqa: E731
-    yield Case(
-        "a script that fits and summarizes Nile",
-        run(OUR_SCRIPT)[-2],
-        ours,
-        peers,
-        0.33,
-        tolerance=1e-4,
-    )
-
-
-SUITES = [fit, fit_each, script]
+SUITES = [fit, fit_each]

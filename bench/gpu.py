@@ -14,12 +14,13 @@ TESTS = [f"tests/{folder}" for folder in ("devices", "kalman", "mixture", "estim
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def run_row(number, compiled, turn, lines):
+def run_row(number, kernels, compiled, turn, lines):
     """Compile a row beside all the others, and then time it with the GPU to itself."""
     import jax
 
     from bench.accelerator import ROWS
     from bench.timing import measure
+    from jaxkf.core import devices
 
     @contextlib.contextmanager
     def alone():
@@ -29,6 +30,8 @@ def run_row(number, compiled, turn, lines):
             yield
 
     jax.config.update("jax_enable_x64", True)
+    if kernels:
+        devices.PROVEN_GPUS.add(jax.devices()[0].compute_capability)
     (make, *arguments), waited = ROWS[number], []
     try:
         lines.put((number, measure(make(*arguments), 0.1, alone)))
@@ -38,7 +41,7 @@ def run_row(number, compiled, turn, lines):
             compiled.wait()
 
 
-def benchmark():
+def benchmark(kernels):
     import jax
 
     from bench.accelerator import ROWS
@@ -47,7 +50,7 @@ def benchmark():
     context, count = multiprocessing.get_context("spawn"), len(ROWS)
     shared = context.Barrier(count), context.Lock(), (lines := context.Queue())
     for number in range(count):
-        context.Process(target=run_row, args=(number, *shared)).start()
+        context.Process(target=run_row, args=(number, kernels, *shared)).start()
     rows = []
     for _ in range(count):
         rows.append(lines.get())
@@ -57,7 +60,8 @@ def benchmark():
     return any("**failed**" in line for _, line in rows)
 
 
-def tests():
+def tests(kernels):
+    """On a GPU they always include `method="fused"`."""
     command = [sys.executable, "-m", "pytest", "-q", "-n", str(os.cpu_count()), *TESTS]
     return subprocess.run(command).returncode
 
@@ -65,11 +69,12 @@ def tests():
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("--only", choices=["tests", "benchmark"], help="run one of the two")
-    only, failed = parser.parse_args().only, False
+    parser.add_argument("--kernels", action="store_true", help='time "auto" with fused kernels')
+    options, failed = parser.parse_args(), False
     for part in tests, benchmark:
-        if only in (None, part.__name__):
+        if options.only in (None, part.__name__):
             began = time.monotonic()
-            failed |= bool(part())
+            failed |= bool(part(options.kernels))
             print(f"The {part.__name__} took {time.monotonic() - began:.0f} s.", flush=True)
     return failed
 

@@ -132,7 +132,15 @@ class Daily:
         return result.llf
 
 
-JOBS = {job.__name__.lower(): job for job in (Nile, Levels, Airlines, Orders, Daily)}
+class Learn:
+    """simulated reaches: `learn` from 4, 5, ... 12 demonstrations, and reproduce the next"""
+
+    def jaxkf(kf):
+        demos, frames = kf.datasets.simulated_reaches(count=13)
+        return [kf.learn(demos[:n], frames[:n]).reproduce(frames[n]).mean for n in range(4, 13)]
+
+
+JOBS = {job.__name__.lower(): job for job in (Nile, Levels, Airlines, Orders, Daily, Learn)}
 
 
 def contend(job, name, began, cache):

@@ -15,6 +15,7 @@ import jaxkf as kf
 from bench import hlo
 from bench.kalman import LIKELIHOODS, dynamax_parallel, our_likelihood, our_model, with_gradient
 from bench.timing import installed
+from jaxkf.core import devices
 
 
 def shaped(*shape, dtype=np.float32):
@@ -86,7 +87,10 @@ def movements():
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.launches", description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a pattern that a row's name must hold")
-    only = parser.parse_args().only
+    parser.add_argument("--kernels", action="store_true", help='let "auto" choose fused kernels')
+    only = (options := parser.parse_args()).only
+    if options.kernels:
+        devices.PROVEN_GPUS.add("9.0")
     hlo.without_a_gpu()
     print(f"jax {jax.__version__}\n\n| work | shape | launches | waits | memory, MB |")
     print("|---|---|---|---|---|")

@@ -16,7 +16,9 @@ def series(length):
 
 
 def level(i):
-    kf.fit(kf.models.local_level(), series(100 + i), throw=False)
+    """A fit of a model's own arrays, which compiles for each length."""
+    model = kf.StateSpaceModel(A=1.0, H=1.0, Q=1.0, R=1.0, P0="diffuse")
+    kf.fit(model, series(100 + i), free=("Q", "R"), throw=False)
 
 
 def sarima(i):

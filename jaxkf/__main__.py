@@ -26,18 +26,14 @@ def fit_nile() -> tuple[np.ndarray, kf.FilterResult]:
 def learn_reach() -> tuple[list[np.ndarray], kf.Frames, kf.Gaussian]:
     """Learn from all the demonstrations but the last, and reproduce that one from its frames."""
     demos, frames = kf.datasets.simulated_reaches(count=11)
-    t = np.linspace(0, 1, len(demos[0]))[:, None]
-    seen = zip(demos[:-1], frames[:-1], strict=True)
-    X = np.concatenate([f.with_time().to_local(np.hstack([t, x])) for x, f in seen])
-    # Few demonstrations overfit the correlations, which a large reg weakens.
-    result = kf.em(kf.TPGMM.init(X, n_components=6, phase=X[:, 0, 0]), X, reg=0.2)
-    path = kf.gmr(result.model.adapt(frames[-1].with_time()), t)
+    skill = kf.learn(demos[:-1], frames[:-1])
+    path = skill.reproduce(frames[-1], len(demos[-1]))
 
     def error(guess: Any) -> float:
         return np.sqrt(((guess - demos[-1]) ** 2).sum(-1).mean())
 
     print(f"A reach learned from {len(demos) - 1} simulated demonstrations")
-    print(f"  EM converged in {result.iterations} iterations")
+    print(f"  {skill.n_components} components, chosen on held-out demonstrations")
     print(f"  RMS error between new frames: {error(path.mean):.3f}")
     print(f"  RMS error of the demonstrations' average: {error(np.mean(demos[:-1], 0)):.3f}\n")
     return demos, frames[-1], path

@@ -13,6 +13,10 @@ from jax.core import Tracer
 LARGE_JOB = 2**20
 """The `job_size` from which NumPy inputs repay their way to an accelerator and back."""
 
+PROVEN_GPUS: set[str] = set()
+"""The compute capabilities on which the fused kernels have passed `python -m bench.gpu --kernels`
+and were faster. On those, `method="auto"` chooses them."""
+
 # The memory that is assumed where no device can be asked. The CPU's is a share of the host's.
 _ASSUMED_MEMORY = {"cpu": 2**32, "gpu": 60 * 2**30, "tpu": 12 * 2**30}
 
@@ -81,8 +85,9 @@ def memory() -> int:
 
 
 def kernels_are_proven() -> bool:
-    """Whether the GPU is of the generation on which the fused kernels have been tested."""
-    return platform() == "gpu" and getattr(_tuned_device(), "compute_capability", "9.0") == "9.0"
+    """Whether the GPU is one of `PROVEN_GPUS`. With none to ask, an H100 is assumed."""
+    generation = getattr(_tuned_device(), "compute_capability", "9.0")
+    return platform() == "gpu" and generation in PROVEN_GPUS
 
 
 @functools.singledispatch

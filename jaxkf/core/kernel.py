@@ -27,7 +27,6 @@ Pallas's interpreter runs it slowly on any device, for the tests."""
 
 # The threads of a block in Mosaic GPU.
 _THREADS = 128
-PREFETCH = True
 
 
 def kernel_scan[Carry, T](
@@ -160,18 +159,17 @@ def _run(loop: _Loop, given: Any, results: Any, lanes: Any, shape: Any, in_regis
     def step(turn: Any, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
         # The next row is on its way from memory while this one is worked on.
         carry, row = state
-        next_row = load(True, time(turn + PREFETCH)).values()
-        row = row if PREFETCH else next_row
+        next_row = load(True, time(turn + 1)).values()
         known = fixed | dict(zip((*carried, *first_row), (*carry, *row), strict=True))
         values = program.evaluate([*following, *written], known, constant)
         store(results[k:], values[len(carry) :], time(turn))
-        return list(map(in_registers, values[: len(carry)])), list(next_row) * PREFETCH
+        return list(map(in_registers, values[: len(carry)])), list(next_row)
 
     def constant(number: Any) -> Any:
         return lax.full(shape, number, bool if isinstance(number, bool) else dtype)
 
     fixed, first_row = load(False), load(True, time(np.int32(0)))
-    start = [in_registers(fixed[entry]) for entry in carried], list(first_row.values()) * PREFETCH
+    start = [in_registers(fixed[entry]) for entry in carried], list(first_row.values())
     store(results[:k], lax.fori_loop(np.int32(0), np.int32(loop.steps), step, start)[0])
 
 

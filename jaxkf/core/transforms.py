@@ -30,6 +30,23 @@ def map_chunks[T](function: Callable[[Any], T], rows: Any, length: int) -> T:
     return _map_chunks(function, rows, length)
 
 
+def map_first[T](function: Callable[[Any], T], rows: Any, count: Array) -> T:
+    """`lax.map` over the first `count` rows, with zeros for the others. It has no gradient."""
+    N = len(jax.tree.leaves(rows)[0])
+
+    def row(i: Any) -> Any:
+        return jax.tree.map(lambda a: jnp.asarray(a)[i], rows)
+
+    # The shapes come from the one trace that the loop then uses.
+    apply = jax.jit(function, inline=True)
+    zeros = jax.tree.map(lambda a: jnp.zeros((N, *a.shape), a.dtype), apply.eval_shape(row(0)))
+
+    def fill(i: Array, results: T) -> T:
+        return jax.tree.map(lambda a, new: a.at[i].set(new), results, apply(row(i)))
+
+    return lax.fori_loop(0, count, fill, zeros)
+
+
 def in_groups[T](rows: T, groups: int) -> T:
     """Equal runs of rows, on a new first axis."""
     return jax.tree.map(lambda a: a.reshape(groups, len(a) // groups, *a.shape[1:]), rows)

@@ -1,7 +1,8 @@
 """Every choice that is made for speed alone: thresholds, cache budgets, and hints to XLA.
 
 Nothing here changes an answer beyond rounding. `devices.py` says which device runs the work, and no
-other module asks. The figures were measured with `python -m bench`, on a CPU and on an H100.
+other module asks. A CPU's figures were measured with `python -m bench`. An accelerator's follow
+from the counts of `python -m bench.launches`, and have not been timed.
 """
 
 import math
@@ -95,18 +96,25 @@ def should_narrow(width: int, evaluations: int) -> bool:
     return evaluations >= 60 if _on_cpu() else evaluations >= 250 and width >= 4096
 
 
-def shared_length(rows: int) -> int:
-    """The length to which a series is padded, so that series of similar lengths share programs.
+def _rounded_up(count: int, unit: int) -> int:
+    """A multiple of the unit. A large count grows by at most a quarter."""
+    step = max(2 ** ((count - 1).bit_length() - 3), unit)
+    return int(step * math.ceil(count / step))
 
-    It is a multiple of 64, and a long series grows by at most a quarter.
-    """
-    step = max(2 ** ((rows - 1).bit_length() - 3), 64)
-    return int(max(step * math.ceil(rows / step), 128))
+
+def shared_length(rows: int) -> int:
+    """The length to which a series is padded, so that series of similar lengths share programs."""
+    return max(_rounded_up(rows, 64), 128)
 
 
 def shared_horizon(steps: int) -> int:
     """The same for the steps of a forecast."""
     return 32 if steps <= 32 else shared_length(steps)
+
+
+def shared_demonstrations(count: int, by_em: bool) -> int:
+    """The same for the demonstrations of a skill. Each iteration of EM pays for the padding."""
+    return 1 if count == 1 else _rounded_up(count, 4 if by_em else 16)
 
 
 # Loops and branches

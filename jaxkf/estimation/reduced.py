@@ -56,6 +56,7 @@ def by_recursion(task: Task) -> Task | None:
     """The task with the spec's own recursion, if it has one. That fails sooner than the filter."""
     if not _is_concrete(task) or task.method not in ("auto", Trimmed()):
         return None
+    if (method := task.spec.recursion(np.asarray(task.data.z))) is None:
+        return None
     with working_precision(task) as dtype:
-        method = task.spec.recursion(np.asarray(task.data.z)) if dtype == np.float64 else None
-    return method and Task(task.spec, task.data, method)
+        return Task(task.spec, task.data, method) if dtype == np.float64 else None

@@ -11,14 +11,15 @@ _ROUNDS = 3
 _OVERSAMPLING = 4
 
 
-def aligned_phases(recordings: list[Recording], G: int, layout: Layout) -> np.ndarray:
+def aligned_phases(recordings: list[Recording], G: int, layout: Layout, padded: int) -> np.ndarray:
     """For each demonstration, its own phase at each of G common ones.
 
     The common pace is the median of theirs, so a pause stays only if most of them make it.
+    `padded` is as n for `on_grid`.
     """
     n, fine = len(recordings), np.linspace(0, 1, _OVERSAMPLING * G)
-    grid = on_grid(recordings, np.tile(fine, (n, 1)), layout)
-    local, d = np.asarray(grid.local), grid.frames.b.shape[-1]
+    grid = on_grid(recordings, np.tile(fine, (n, 1)), layout, padded)
+    local, d = np.asarray(grid.local)[:n], grid.frames.b.shape[-1]
     # The first template is the demonstration that is nearest to the mean of them all.
     typical = np.argmin(((local - local.mean(0)) ** 2).sum((1, 2, 3)))
     warped, phases = local[typical, None, ::_OVERSAMPLING], np.empty((n, G))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxkf.core import quaternions
 from jaxkf.core.precision import compiled
@@ -153,7 +153,7 @@ def _refuse(bad: Any, message: str) -> None:
 
 
 class Grid(NamedTuple):
-    """n demonstrations at G evenly spaced phases."""
+    """n demonstrations at G evenly spaced phases. The last may be padding."""
 
     rows: Float[Array, "n G columns"]
     """The rows in the world's coordinates."""
@@ -163,34 +163,40 @@ class Grid(NamedTuple):
     """The rows in each frame's coordinates, divided by `scale`."""
     scale: Float[Array, " columns"]
     """The extent of the positions, 1 for a quaternion, and the extent of each extra channel."""
+    count: Float[Array, ""]
+    """The number of demonstrations before the padding."""
+
+    @property
+    def real(self) -> Bool[Array, " n"]:
+        return jnp.arange(len(self.rows)) < self.count
 
 
-def on_grid(recordings: list[Recording], phases: np.ndarray, layout: Layout) -> Grid:
-    """Read each of the n demonstrations at its own row of `phases`, (n, G)."""
+def on_grid(recordings: list[Recording], phases: np.ndarray, layout: Layout, n: int) -> Grid:
+    """Read each demonstration at its own row of `phases`. Copies of the first pad them to n."""
     each = [recording.at(phase) for recording, phase in zip(recordings, phases, strict=True)]
-    rows, frames = jax.tree.map(lambda *a: np.stack(a), *each)
-    return _localize(rows, frames, layout)
+    rows, frames = jax.tree.map(lambda *a: np.stack(a), *each, *each[:1] * (n - len(each)))
+    return _localize(rows, frames, np.array(len(each)), layout)
 
 
 @compiled
-def _localize(rows: Array, frames: Frames, layout: Layout) -> Grid:
-    d = frames.b.shape[-1]
+def _localize(rows: Array, frames: Frames, count: Any, layout: Layout) -> Grid:
+    d, real = frames.b.shape[-1], (jnp.arange(len(rows)) < count)[:, None, None]
     local = jax.vmap(Frames.to_local)(frames, rows[..., :d])
-    size = _std(local)
+    size = _std(local, real[..., None])
     scale = jnp.broadcast_to(_or_one(jnp.sqrt((size**2).sum(-1).mean())), d)
     if isinstance(layout, Pose):
         _, q, extras = layout.split(rows)
         turns = quaternions.inverse(jax.vmap(frame_quaternions)(frames.A))
         q = quaternions.multiply(turns, quaternions.normalized(q)[:, :, None])
-        q *= _common_signs(q, local / scale)
-        scale = jnp.concatenate([scale, jnp.ones(4), _or_one(_std(extras))])
+        q *= _common_signs(q * real[..., None], local / scale, real)
+        scale = jnp.concatenate([scale, jnp.ones(4), _or_one(_std(extras, real))])
         local = layout.join(local, q, extras[:, :, None].repeat(q.shape[2], 2))
-    return Grid(rows, frames, local / scale, scale)
+    return Grid(rows, frames, local / scale, scale, count)
 
 
-def _std(a: Array) -> Array:
+def _std(a: Array, real: Array) -> Array:
     """The standard deviation over demonstrations and phases; 0 where it is only rounding."""
-    std = (a - a[0, 0]).std((0, 1))
+    std = (a - a[0, 0]).std((0, 1), where=real)
     return jnp.where(std > 1e-13 * jnp.abs(a[0, 0]), std, 0)
 
 
@@ -198,9 +204,9 @@ def _or_one(scale: Array) -> Array:
     return jnp.where(scale > 0, scale, 1)
 
 
-def _common_signs(q: Float[Array, "n G P 4"], position: Array) -> Float[Array, "n 1 P 1"]:
-    """The quaternion signs under which the demonstrations agree in each frame, mostly near it."""
-    nearness = 1 / ((position**2).sum(-1).mean(0) + 0.01)
+def _common_signs(q: Float[Array, "n G P 4"], position: Array, real: Array) -> Array:
+    """The signs (n, 1, P, 1) under which the quaternions agree in each frame, mostly near it."""
+    nearness = 1 / ((position**2).sum(-1).mean(0, where=real) + 0.01)
     # The cube lets the phases where two demonstrations match outvote those where they differ.
     agreement = jax.lax.map(lambda own: (jnp.vecdot(q, own) ** 3 * nearness).sum(1), q)
     # The leading eigenvector's signs approximately maximize the total agreement.

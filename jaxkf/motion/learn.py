@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkf.core import limits
+from jaxkf.core import limits, tuning
 from jaxkf.core.limits import check_count
 from jaxkf.core.precision import transformed
 from jaxkf.core.status import raise_failure
@@ -97,8 +97,9 @@ def learn(
     G = max(_PHASES, 4 * max(K))
     recordings = [r.without_aliasing(G) for r in read_recordings(demos, frames, times, row_layout)]
     even = np.tile(np.linspace(0, 1, G), (len(recordings), 1))
-    phases = aligned_phases(recordings, G, row_layout) if align else even
-    grid = on_grid(recordings, phases, row_layout)
+    padded = tuning.shared_demonstrations(len(recordings), by_em=model is not None)
+    phases = aligned_phases(recordings, G, row_layout, padded) if align else even
+    grid = on_grid(recordings, phases, row_layout, padded)
     # With two demonstrations a fold holds one, which has no variance to tell the settings apart.
     tried = slice(None if len(recordings) > 2 else 1)
     fit_settings: Any = np.array(list(itertools.product(K, reg)), float)[tried]
@@ -108,6 +109,7 @@ def learn(
     skill = dataclasses.replace(
         skill,
         model=jax.tree.map(lambda a: a[: int(best_K)], skill.model),
+        held_out=jax.tree.map(lambda a: a[: len(recordings)], skill.held_out),
         duration=np.mean([r.duration for r in recordings if r.duration is not None] or [1.0]),
         columns=next(filter(None, map(entry_names, _members(demos))), None),
     )

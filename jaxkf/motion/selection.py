@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxkf.core.precision import compiled
 from jaxkf.core.status import Status, first_failure
+from jaxkf.core.transforms import map_first
 from jaxkf.mixture.base import fit_partition
 from jaxkf.mixture.em import em
 from jaxkf.mixture.gmm import TPGMM
@@ -47,26 +48,28 @@ def choose(
     """Try each row [K, reg] of `fit_settings` with each row [shrinkage, slack] of the other.
 
     The result is the best skill, fitted to all the demonstrations, then its K, and its status. The
-    skill has a duration of 1, and its mixture is still padded to `method.max_components`.
+    skill has a duration of 1, and its mixture and its held-out errors are still padded.
     """
     # An error has three columns for a rotation, where a row has four.
     units = jnp.delete(grid.scale, 3) if isinstance(layout, Pose) else grid.scale
-    models, statuses = _fit_folds(grid.local, fit_settings, method)
+    models, statuses = _fit_folds(grid, fit_settings, method)
     if len(grid.rows) == 1:
         i, j, scores = 0, 0, None
         cov = spread.from_one(grid.local[0, ..., : grid.frames.b.shape[-1]], units)
     else:
         held_out = functools.partial(_held_out, grid, layout, method)
-        i, j, scores = _best_candidate(held_out, models, blend_settings, units, layout)
+        i, j, scores = _best_candidate(held_out, models, blend_settings, units, layout, grid.real)
         errors, relevance = held_out(_pick(models, i), blend_settings[j, None], lambda *both: both)
-        cov = spread.from_errors(errors[:, 0], grid.frames.A, relevance[:, 0], units, layout)
-    (K, reg), (shrinkage, slack), model = fit_settings[i], blend_settings[j], _pick(models, i, -1)
+        cov = spread.from_errors(errors[:, 0], grid, relevance[:, 0], units, layout)
+    (K, reg), (shrinkage, slack), model = fit_settings[i], blend_settings[j], _pick(models, i, 0)
     reg = None if method.cls is None else reg
     skill = Skill(model, grid.scale, shrinkage, slack, reg, cov, jnp.ones(()), scores, layout)
     return skill, K, first_failure(_pick(statuses, i))
 
 
-def _best_candidate(held_out: Any, models: Any, settings: Any, units: Any, layout: Layout) -> Any:
+def _best_candidate(
+    held_out: Any, models: Any, settings: Any, units: Any, layout: Layout, real: Array
+) -> Any:
     """The rows of the best fit and blend settings, and their RMS errors (demos, blocks)."""
     labels = layout._blocks(len(units))
     in_block = labels[:, None] == np.unique(labels)
@@ -77,7 +80,7 @@ def _best_candidate(held_out: Any, models: Any, settings: Any, units: Any, layou
     scores = lax.map(lambda folds: held_out(folds, settings, rms), models)
     # Position, orientation and each extra channel count in proportion to their own extents.
     totals = (scores / units[in_block.argmax(0)]).sum(-1).mT
-    i, j = jnp.divmod(best_by_paired_t_test(lax.collapse(totals, 0, 2)), len(settings))
+    i, j = jnp.divmod(best_by_paired_t_test(lax.collapse(totals, 0, 2), real), len(settings))
     return i, j, scores[i, :, j]
 
 
@@ -85,12 +88,16 @@ def _pick(tree: Any, *index: Any) -> Any:
     return jax.tree.map(lambda a: a[index], tree)
 
 
-def _fit_folds(local: Array, settings: Array, method: FitMethod) -> tuple[Any, Status]:
-    """The mixtures and their statuses, on axes (settings, folds). The last fold leaves out none."""
-    folds = np.arange(len(local)) % _MAX_FOLDS
-    used = folds != np.arange(folds.max() + 2)[:, None]
-    used = used[1:] if len(local) == 1 else used
-    return lax.map(lambda row: lax.map(lambda used: _fit(local, used, row, method), used), settings)
+def _fit_folds(grid: Grid, settings: Array, method: FitMethod) -> tuple[Any, Status]:
+    """The mixtures and their statuses, on axes (settings, folds). Fold 0 leaves out none."""
+    left_out = 1 + np.arange(len(grid.rows)) % _MAX_FOLDS
+    used = (left_out != np.arange(left_out.max() + 1)[:, None]) & grid.real
+    folds = jnp.where(grid.count > 1, 1 + jnp.minimum(grid.count, _MAX_FOLDS), 1).astype(int)
+
+    def fit_folds(row: Array) -> tuple[Any, Status]:
+        return map_first(lambda used: _fit(grid.local, used, row, method), used, folds)
+
+    return lax.map(fit_folds, settings)
 
 
 def _fit(local: Array, used: Array, settings: Array, method: FitMethod) -> tuple[Any, Status]:
@@ -128,14 +135,15 @@ def _held_out(
 
         return lax.map(with_settings, settings)
 
-    return lax.map(predict, (np.arange(n) % _MAX_FOLDS, grid.rows, grid.frames))
+    demos = 1 + np.arange(n) % _MAX_FOLDS, grid.rows, grid.frames
+    return map_first(predict, demos, grid.count.astype(int))
 
 
-def best_by_paired_t_test(errors: Float[Array, "candidates demos"]) -> Array:
+def best_by_paired_t_test(errors: Float[Array, "candidates demos"], real: Array) -> Array:
     """The candidate whose gain over the first has the highest lower confidence bound."""
     errors = jnp.where(jnp.isnan(errors), jnp.finfo(errors.dtype).max ** 0.25, errors)
-    gains, n = errors[0] - errors, errors.shape[1]
-    quantile = scipy.special.stdtrit(n - 1, _CONFIDENCE)
-    bounds = gains.mean(1) - quantile * gains.std(1, ddof=1) / n**0.5
+    gains, n = errors[0] - errors, real.sum()
+    quantile = jnp.asarray(scipy.special.stdtrit(np.arange(len(real)), _CONFIDENCE))[n - 1]
+    bounds = gains.mean(1, where=real) - quantile * gains.std(1, ddof=1, where=real) / n**0.5
     # Of candidates that differ only by rounding, the earliest wins.
-    return jnp.argmax(bounds >= bounds.max() - 1e-6 * errors[0].mean())
+    return jnp.argmax(bounds >= bounds.max() - 1e-6 * errors[0].mean(where=real))

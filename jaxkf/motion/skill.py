@@ -1,6 +1,7 @@
 """A learned movement, and the path that it gives in a situation."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -140,7 +141,7 @@ class Skill(Record):
         steps = limits.check_count(steps, "steps", 2, limits.STEPS)
         limits.check_size(steps * math.prod(self.spread.shape[-3:]), f"steps={steps}")
         duration = self.duration if duration is None else as_array(duration, "duration")
-        path = _reproduce(self, frames, via, duration, steps=steps)
+        path = _reproduce(replace(self, held_out=None), frames, via, duration, steps=steps)
         raise_failure(path.status, throw)
         return path
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import scipy
 from jaxtyping import Array, Float
 
@@ -9,6 +10,7 @@ from jaxkf.core.linalg import stacked_mm
 from jaxkf.mixture.full import Factored, as_diagonal, variances_of
 from jaxkf.mixture.statistics import normalize, outer
 from jaxkf.motion.blend import VARIANCE_FLOOR
+from jaxkf.motion.demonstrations import Grid
 from jaxkf.motion.layout import Layout
 
 # The covariance is kept at this many evenly spaced phases.
@@ -42,15 +44,18 @@ def _at_knots(values: Float[Array, "G ..."]) -> Float[Array, "knots ..."]:
 
 
 def from_errors(
-    errors: Float[Array, "demos G n"], A: Array, relevance: Array, units: Array, layout: Layout
+    errors: Float[Array, "demos G n"], grid: Grid, relevance: Array, units: Array, layout: Layout
 ) -> Float[Array, "knots P n n"]:
-    """The errors' second moments in each frame, widened until 95% of them lie in the 95% region."""
-    count, G, n = errors.shape
+    """The errors' second moments in each frame, widened until 95% of them lie in the 95% region.
+
+    The errors of the grid's padding are zero.
+    """
+    (demos, G, n), A, count = errors.shape, grid.frames.A, grid.count
     phase = jnp.linspace(0, 1, G)
     local = jnp.linalg.solve(layout._step_matrix(A), errors[:, :, None, :, None])[..., 0]
     per_demo = jax.vmap(_at_knots)(outer(local, local))
 
-    def estimate(moments: Array, demos: int) -> Array:
+    def estimate(moments: Array, demos: Array) -> Array:
         # A few errors span few directions, and may all be small at some phase by chance.
         variances = layout._pooled(variances_of(moments))
         share = _ISOTROPIC_WEIGHT / (_ISOTROPIC_WEIGHT + demos)
@@ -65,9 +70,10 @@ def from_errors(
 
     squares = jax.vmap(mahalanobis)(errors, per_demo, A, relevance)
     # Even normal errors need a wider region when their variance is estimated from so few.
-    least = n * scipy.special.fdtri(n, count * n, _LEVEL)
-    widest = jnp.maximum(jnp.quantile(squares, _LEVEL), least)
-    return widest / scipy.special.chdtri(n, 1 - _LEVEL) * estimate(per_demo.mean(0), count)
+    least = n * scipy.special.fdtri(n, np.arange(demos + 1) * n, _LEVEL)
+    quantile = jnp.nanquantile(jnp.where(grid.real[:, None], squares, jnp.nan), _LEVEL)
+    widest = jnp.maximum(quantile, jnp.asarray(least)[count.astype(int)])
+    return widest / scipy.special.chdtri(n, 1 - _LEVEL) * estimate(per_demo.sum(0) / count, count)
 
 
 def from_one(position: Float[Array, "G P d"], units: Array) -> Float[Array, "knots P n n"]:

@@ -8,6 +8,7 @@ from dense import VARYING, close, random_model
 from models import CV, CV_Z, NILE, UNIT
 
 import jaxkf as kf
+from jaxkf.core import devices
 from jaxkf.core.kernel import kernel_scan
 from jaxkf.core.linalg import mm, solve
 from jaxkf.kalman.problem import Problem
@@ -180,7 +181,7 @@ def test_a_large_model_is_refused():
         kf.log_likelihood(*random_model(0, n=9), method="fused")
 
 
-def test_what_auto_chooses_on_a_gpu():
+def test_what_auto_chooses_on_a_gpu(monkeypatch):
     def chosen(n, m, T, R=None):
         R = np.eye(m) if R is None else R
         model = kf.StateSpaceModel(A=np.eye(n), H=np.ones((m, n)), Q=np.eye(n), R=R, P0=np.eye(n))
@@ -188,6 +189,9 @@ def test_what_auto_chooses_on_a_gpu():
         with kf.tuned_for("gpu"):
             return fastest("auto", steps, start)
 
+    monkeypatch.setattr(devices, "PROVEN_GPUS", set())
+    assert chosen(4, 2, 1000) == Parallel(Sequential())
+    monkeypatch.setattr(devices, "kernels_are_proven", lambda: True)
     fused = Fused("unless exported")
     assert chosen(4, 2, 1000) == fused
     assert chosen(4, 2, 100_000) == Parallel(fused, "unless exported")

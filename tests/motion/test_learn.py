@@ -1,4 +1,4 @@
-"""Skills from simulated demonstrations. Most have four, so that little is compiled."""
+"""Skills from simulated demonstrations. Most share one program."""
 
 import equations
 import jax
@@ -9,6 +9,7 @@ from dense import close
 from jax.test_util import check_grads
 
 import jaxkf as kf
+from jaxkf.core import tuning
 
 DEMOS, FRAMES = kf.datasets.simulated_reaches(count=5, seed=2)
 NEW, PHASE = FRAMES[4], np.linspace(0, 1, 100)
@@ -25,6 +26,22 @@ def learn(demos=DEMOS[:4], frames=FRAMES[:4], **options):
 
 def read(x, phase):
     return np.column_stack([np.interp(phase, np.linspace(0, 1, len(x)), c) for c in x.T])
+
+
+def test_other_counts_and_lengths_compile_nothing(compilations):
+    learn().reproduce(NEW)
+    compilations.clear()
+    for count, steps in (2, 40), (5, 300), (16, 77):
+        skill = learn(*kf.datasets.simulated_reaches(count=count, steps=steps))
+        assert skill.held_out.shape == (count, 1) and np.isfinite(skill.reproduce(NEW).cov).all()
+    assert not compilations
+
+
+@pytest.mark.slow
+def test_padding_the_demonstrations_changes_no_answer(monkeypatch):
+    padded = kf.learn(DEMOS, FRAMES, align=True)
+    monkeypatch.setattr(tuning, "shared_demonstrations", lambda count, by_em: count)
+    close(padded, kf.learn(DEMOS, FRAMES, align=True), 1e-10)
 
 
 def test_a_new_situation():
