@@ -112,6 +112,11 @@ def shared_horizon(steps: int) -> int:
     return 32 if steps <= 32 else shared_length(steps)
 
 
+def shared_order(order: int) -> int | None:
+    """The same for the larger of an ARMA model's two orders; None if that is too rare to share."""
+    return next((shared for shared in (3, 5) if order <= shared), None)
+
+
 def shared_demonstrations(count: int, by_em: bool) -> int:
     """The same for the demonstrations of a skill. Each iteration of EM pays for the padding."""
     return 1 if count == 1 else _rounded_up(count, 4 if by_em else 16)

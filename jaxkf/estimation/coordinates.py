@@ -54,6 +54,19 @@ class CoordinateInfo(NamedTuple):
     """Coordinates that scale together as one standard deviation share a number. Others have -1."""
     max_step: Float[np.ndarray, " p"]
     """The longest useful step."""
+    used: Any = None
+    """A mask, which may be traced, of the coordinates that the search may move; None for all."""
+
+    def count(self) -> Any:
+        """How many coordinates are used."""
+        return len(self.groups) if self.used is None else self.used.sum(dtype=jnp.int32)
+
+    def next_used(self, axis: Any) -> Any:
+        """The first axis from this one on that is used, or else the number of axes."""
+        if self.used is None:
+            return axis
+        axes = np.arange(len(self.used), dtype=np.int32)
+        return jnp.where(self.used & (axes >= axis), axes, len(axes)).min()
 
 
 def _parameters(tree: Any) -> list[Parameter]:

@@ -16,6 +16,7 @@ from jaxkf.estimation import reduced, summary
 from jaxkf.estimation.adapters import as_spec
 from jaxkf.estimation.data import input_columns, read, with_inputs
 from jaxkf.estimation.driver import Driver
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.estimation.optimizer import Optimizer, train
 from jaxkf.estimation.result import FitResult
 from jaxkf.estimation.search import Search, Settings
@@ -156,7 +157,9 @@ def _estimate(
     data = with_inputs(data, inputs, labels)
     spec = spec.freeze(data)
     task = Task.of(spec, data, labels, method)
-    padded = reduced.padded(task)
+    padded, nesting = reduced.padded(task), Nesting()
+    if optimizer is None and starts == 1:
+        padded, nesting = reduced.widened(padded)
     simple = reduced.simplified(padded)
     searched = (optimizer is None and reduced.by_recursion(simple)) or simple
     with resident(padded) as (placed, to_caller):
@@ -175,9 +178,10 @@ def _estimate(
         if searched is not simple and (again := _begun_again(first, last, results[0])):
             results = finish(placed, (driver := driver_of(searched := simple)).run(again))
         state, values, model, log_likelihood, count = to_caller(results)
-    driver = replace(driver, task=searched)
+    values, model = nesting.values(values), nesting.model(model)
     public = model, log_likelihood, count, state.converged, state.iterations, state.status
-    uncertainty, p = LazyUncertainty(driver, state), state.best.x.shape[-1]
+    uncertainty = LazyUncertainty(replace(driver, task=searched), state, nesting)
+    p = sum(map(np.size, values.values())) if nesting.counts else state.best.x.shape[-1]
     return FitResult(*public, values, spec, task, uncertainty, p, labels, input_columns(inputs))
 
 
@@ -225,7 +229,8 @@ def _warn_if_unidentified(result: FitResult) -> None:
     """
     assert isinstance(result._uncertainty, LazyUncertainty)
     search = result._uncertainty.search
-    suspect = (to_host(search.probing.scale) == 0).any(-1) | result._spec.may_be_collinear()
+    with_effect = (to_host(search.probing.scale) != 0).sum(-1)
+    suspect = (with_effect < result.n_parameters) | result._spec.may_be_collinear()
     at_maximum = to_host(search.converged) & ~to_host(search.exact)
     if not (suspect & at_maximum).any():
         return

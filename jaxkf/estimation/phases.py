@@ -87,6 +87,7 @@ class Probing(NamedTuple):
 
     @staticmethod
     def begin(best: Point, scale: Array, info: CoordinateInfo, axis: Any = 0) -> "Probing":
+        axis = info.next_used(axis)
         guess = jnp.where(scale > 0, 0.2 * scale, 0.03 * jnp.where(best.x == 0, 1, jnp.abs(best.x)))
         lengths = jnp.minimum(guess, info.max_step.astype(guess.dtype))
         downhill = (lengths * jnp.where(best.g > 0, -1, 1))[axis]

@@ -12,6 +12,7 @@ from jaxkf.core import tuning
 from jaxkf.core.precision import transformed, working_precision
 from jaxkf.core.sharding import is_sharded, placed_like
 from jaxkf.estimation.data import largest
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.estimation.task import Task
 from jaxkf.kalman.solvers.trimmed import Trimmed
 
@@ -49,7 +50,8 @@ def simplified(task: Task) -> Task:
     lengths, lost = task.data.lengths, original.shape[1] - z.shape[1]
     z, magnitude = (placed_like(array, task.data.z) for array in (z, largest(original)))
     lengths = None if lengths is None else np.asarray(lengths) - lost
-    return Task(spec, replace(task.data, z=z, lengths=lengths, magnitude=magnitude), task.method)
+    data = replace(task.data, z=z, lengths=lengths, magnitude=magnitude)
+    return replace(task, spec=spec, data=data)
 
 
 def by_recursion(task: Task) -> Task | None:
@@ -59,4 +61,15 @@ def by_recursion(task: Task) -> Task | None:
     if (method := task.spec.recursion(np.asarray(task.data.z))) is None:
         return None
     with working_precision(task) as dtype:
-        return Task(task.spec, task.data, method) if dtype == np.float64 else None
+        return replace(task, method=method) if dtype == np.float64 else None
+
+
+def widened(task: Task) -> tuple[Task, Nesting]:
+    """The task in a wider family, if the spec has one and its recursion makes that cheap."""
+    # To cut the results of JAX arrays back to size would itself compile.
+    bare = isinstance(task.data.z, np.ndarray) and is_paddable(task)
+    if not bare or (wider := task.spec.widen()) is None or by_recursion(task) is None:
+        return task, Nesting()
+    spec, nesting = wider
+    counts = {name: np.float64(count) for name, count in nesting.counts}
+    return replace(task, spec=spec, counts=counts), nesting

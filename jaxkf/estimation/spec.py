@@ -14,6 +14,7 @@ from jaxkf.core.printing import Record
 from jaxkf.core.status import Status, first_failure
 from jaxkf.data.timeline import Timeline
 from jaxkf.estimation.data import FitData
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.model import StateSpaceModel
 
@@ -41,7 +42,8 @@ class Spec(Record):
     default suits a model that needs nothing but its parameters.
 
     A spec is a pytree that is passed to compiled programs. `freeze`, `for_new_data`, `align`,
-    `simplify` and `recursion` run in Python before that; methods that take a JAX array are traced.
+    `simplify`, `recursion` and `widen` run in Python before that. The methods that take a JAX array
+    are traced.
     """
 
     @abc.abstractmethod
@@ -68,6 +70,10 @@ class Spec(Record):
 
     def recursion(self, z: Float[np.ndarray, "B T m"]) -> Chandrasekhar | None:
         """A cheaper way than the filter to run all of its models on these series, if it has one."""
+        return None
+
+    def widen(self) -> tuple["Spec", Nesting] | None:
+        """A wider family that holds this one and many like it, with the same starts; or None."""
         return None
 
     def takes_any_length(self) -> bool:

@@ -21,8 +21,15 @@ from jaxkf.core.status import Cause, Status, failure, first_failure, in_steps, n
 from jaxkf.core.transforms import map_chunks, refuse_derivative
 from jaxkf.data.labels import Labels
 from jaxkf.estimation import search
-from jaxkf.estimation.coordinates import coordinate_info, flatten, hide_static, values_at
+from jaxkf.estimation.coordinates import (
+    CoordinateInfo,
+    coordinate_info,
+    flatten,
+    hide_static,
+    values_at,
+)
 from jaxkf.estimation.data import FitData, Inputs
+from jaxkf.estimation.nesting import used_coordinates
 from jaxkf.estimation.search import Search, Settings
 from jaxkf.estimation.spec import Spec
 from jaxkf.kalman.arma import Chandrasekhar
@@ -58,6 +65,8 @@ class Task(eqx.Module):
     data: FitData
     method: Any = eqx.field(static=True)
     """A `Method`. A task from `reduced.by_recursion` has a `Chandrasekhar` instead."""
+    counts: dict[str, Any] | None = None
+    """For a task from `reduced.widened`, the counts of its `Nesting` as arrays."""
 
     @staticmethod
     def of(spec: Spec, data: FitData, labels: Labels, method: Any, future: Any = None) -> "Task":
@@ -82,6 +91,11 @@ class Task(eqx.Module):
     def initial_params(self) -> Any:
         """The tree of starting parameters of one estimate."""
         return self.spec.bind(self.data.inputs.tree).initial_params(self.data.z)
+
+    def coordinate_info(self, params: Any) -> CoordinateInfo:
+        """Describe the coordinates of the tree that `initial_params` gave."""
+        used = None if self.counts is None else used_coordinates(params, self.counts)
+        return coordinate_info(params)._replace(used=used)
 
     def for_each_estimate[T](self, function: Callable[..., T], *args: Any, most: int = 0) -> T:
         """Call `function(task, *args)` with the task of each estimate and its row of each arg.
@@ -165,10 +179,11 @@ def begin(task: Task, key: Any, *, starts: int, with_optax: bool) -> tuple[Searc
 
     def one(task: Task) -> tuple[Search, StateSpaceModel]:
         z, tree = task.data.z, task.initial_params()
-        info, x = coordinate_info(tree), flatten(tree).astype(z.dtype)
+        info, x = task.coordinate_info(tree), flatten(tree).astype(z.dtype)
+        x = x if info.used is None else jnp.where(info.used, x, 0)
         values = values_at(tree, x)
         # A network that optax trains may well have more weights than there are data.
-        needed = 1 if with_optax else len(x)
+        needed = 1 if with_optax else info.count()
         status = first_failure(
             in_steps(failure(Cause.INFINITE, jnp.isinf(z).any((0, 2)), "z")),
             failure(Cause.NO_DATA, task.n_observations(values) < needed),
@@ -203,7 +218,8 @@ def advance(task: Task, state: Search, settings: Settings, *, most: int = 0) -> 
                 status = first_failure(status, failure(Cause.PRECISION, too_exact, "z"))
             return -value, status
 
-        return search.advance(state, objective, coordinate_info(tree), task.data.count(), settings)
+        info = task.coordinate_info(tree)
+        return search.advance(state, objective, info, task.data.count(), settings)
 
     return task.for_each_estimate(one, state, most=most)
 

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from jaxkf.core.precision import compiled, eps, transformed
 from jaxkf.estimation import coordinates
 from jaxkf.estimation.driver import Driver
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.estimation.search import Search
 from jaxkf.estimation.task import Task
 
@@ -42,6 +43,7 @@ class LazyUncertainty:
 
     driver: Driver
     search: Search
+    nesting: Nesting = dataclasses.field(metadata={"static": True})
 
     def get(self) -> Uncertainty:
         # Traced arrays must not outlive their transformation, so they are never cached.
@@ -51,7 +53,8 @@ class LazyUncertainty:
         x, scale = self.search.best.x, self.search.probing.scale
         axes = np.eye(x.shape[-1], dtype=x.dtype)
         gradients = self.driver.gradients(self.search, np.r_[axes, -axes], _step(x) * scale)
-        return _from_gradients(self.driver.task, self.search, gradients)
+        trees = _from_gradients(self.driver.task, self.search, gradients)
+        return Uncertainty(*map(self.nesting.values, trees))
 
     _cached = functools.cached_property(_compute)
 
@@ -73,7 +76,7 @@ def _of_one_estimate(task: Task, state: Search, gradients: Float[Array, "k p"]) 
     """
     tree = coordinates.only_parameters(task.initial_params())
     x, scale = state.best.x, state.probing.scale
-    p, rounding, groups = len(x), eps(x), coordinates.coordinate_info(tree).groups
+    p, rounding, (groups, _, used) = len(x), eps(x), task.coordinate_info(tree)
     hessian = (gradients[:p] - gradients[p:]) * scale / (2 * _step(x))
     tolerance = max(0.02, 3 * rounding**0.2) * scale
     # In an exact fit every variance is at zero, and the curvature is lost in rounding.
@@ -96,7 +99,8 @@ def _of_one_estimate(task: Task, state: Search, gradients: Float[Array, "k p"]) 
     along_axes = (scaled * ~held) @ axes
     near = coordinates.unflatten(tree, lambda a, *parts: a._on_boundary(*parts), x, tolerance)
     on_boundary = ravel_pytree(near)[0] | matters(scaled * blocked, scaled)
-    unidentified = matters(along_axes * flat, along_axes) | (jacobian * (scale == 0)).any(1)
+    no_effect = (scale == 0) & (True if used is None else used)
+    unidentified = matters(along_axes * flat, along_axes) | (jacobian * no_effect).any(1)
     unidentified &= ~on_boundary & ~state.exact
     errors = jnp.sqrt((along_axes**2 / jnp.where(flat, jnp.inf, curvatures)).sum(1))
     errors = jnp.where(on_boundary | unidentified | ~state.converged | state.exact, jnp.nan, errors)

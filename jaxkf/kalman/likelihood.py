@@ -26,7 +26,8 @@ def log_likelihood(
     Args:
         model: the model.
         z: (T, m), or (T,) where m = 1. NaN marks a missing entry.
-        method: "sequential", "parallel" (in time), or "auto" to choose by platform and length.
+        method: "sequential", "parallel" (in time), "fused" (into GPU kernels), or "auto" to
+            choose by platform and length.
         throw: raise `NumericalError` on failure. Otherwise, and under any transformation, a
             failure gives NaN with a zero gradient, and `kalman_filter(...).status` says why.
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxkf.core import limits
+from jaxkf.core import limits, tuning
 from jaxkf.core.limits import check_count
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.estimation.parameters import Covariance, InvertibleMA, Positive, StationaryAR
 from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.models.component import Block, Component, Term, check_one_column
@@ -87,6 +88,25 @@ class Sarima(Term):
         (p, _, _), (P, _, _, s), k = self.order, self.seasonal, sum(self._differences())
         return None if _has_gaps(z) or k >= z.shape[1] else Chandrasekhar(p + s * P, k)
 
+    def widen(self) -> tuple[Term, Nesting] | None:
+        """An order of zero stays, as a fit with no AR part or with one start is far cheaper."""
+        (p, d, q), most = self.order, tuning.shared_order(max(self.order[::2]))
+        if most is None:
+            return None
+        order = most * (p > 0), d, most * (q > 0 or p == 0)
+        wider = _WiderSarima(order, self.seasonal, self.constant, self._cancelling_roots())
+        lags = wider._arma_states() + np.arange(sum(self._differences()))
+        states = *range(self._arma_states()), *lags.tolist()
+        return wider, Nesting((("ar", p), ("ma", q)), states)
+
+    def _arma_states(self) -> int:
+        (p, _, q), (P, _, Q, s) = self.order, self.seasonal
+        return max(p + s * P, q + s * Q + 1)
+
+    def _cancelling_roots(self) -> int:
+        """How many roots of the AR and MA parts `other_starts` can set against each other."""
+        return min(*self.order[::2], 2)
+
     def parameters(self, z: Array) -> dict[str, Any]:
         check_one_column(z, "sarima")
         (p, _, q), (P, _, Q, s), w = self.order, self.seasonal, self._differenced(z)
@@ -110,10 +130,10 @@ class Sarima(Term):
         the spectrum and, where a pair of complex roots is possible, the peaks of the periodogram.
         """
         p, _, q = self.order
-        if min(p, q) == 0:
+        if self._cancelling_roots() == 0:
             return []
         pairs = [([0.9], [0.7]), ([-0.9], [-0.7]), ([0.6], [0.95])]
-        if min(p, q) > 1:
+        if self._cancelling_roots() == 2:
             highest, sharpest, second = spectral_peaks(centred(self._differenced(z)))
             pairs[2:] = [([0.8], [1.5, -0.54]), ([1.3, -0.45], [1.7, -0.72])]
             radii = (highest, 0.95, 0.8), (sharpest, 0.98, 0.93), (second, 0.95, 0.8)
@@ -136,7 +156,7 @@ class Sarima(Term):
         differences = (np.r_[1, np.zeros(lag - 1), -1] for lag in self._differences())
         delta = -functools.reduce(np.convolve, differences, np.ones(1))[1:]
         # The first r states are the ARMA part in Harvey's form. The other k are past values of z.
-        r, k = max(len(phi), len(theta)), len(delta)
+        r, k = self._arma_states(), len(delta)
         H, latest = np.r_[1, np.zeros(r - 1), delta], np.arange(r + k) == r
         A = np.pad(np.eye(r, k=1), (0, k)) + np.pad(np.eye(k, k=-1), (r, 0)) + np.outer(latest, H)
         A = jnp.asarray(A, none.dtype).at[: len(phi), 0].set(phi) if len(phi) else A
@@ -144,6 +164,15 @@ class Sarima(Term):
         offsets = (p["constant"] * latest, p["constant"][None]) if self.constant else ()
         Q = p["variance"] * jnp.outer(theta, theta)
         return Block(A, Q, H[None], np.arange(r + k) >= r, *offsets)
+
+
+class _WiderSarima(Sarima):
+    """A model with coefficients to spare, which takes the starts of the one that it holds."""
+
+    roots: int = eqx.field(static=True)
+
+    def _cancelling_roots(self) -> int:
+        return self.roots
 
 
 def sarima(order: Any, seasonal: Any = None, constant: bool = False) -> Component:
@@ -175,10 +204,10 @@ def sarima(order: Any, seasonal: Any = None, constant: bool = False) -> Componen
         raise ValueError(f"order is (p, d, q) and seasonal (P, D, Q, s); got {order}, {seasonal}.")
     order, orders = (tuple(check_count(k, "An order", 0) for k in a) for a in (order, seasonal[:3]))
     period = check_count(seasonal[3], "The seasonal period", 2) if any(orders) else 1
-    (p, d, q), (P, D, Q) = order, orders
-    states = max(p + period * P, q + period * Q + 1) + d + period * D
+    component = Sarima(order, (*orders, period), bool(constant))
+    states = component._arma_states() + order[1] + period * orders[1]
     check_count(states, "The number of states that these orders need", most=limits.STATES)
-    return Sarima(order, (*orders, period), bool(constant))
+    return component
 
 
 class Var(Term):

@@ -13,6 +13,7 @@ from jaxkf.kalman.model import StateSpaceModel
 if TYPE_CHECKING:
     from jaxkf.models.sum import Sum
 
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.kalman.arma import Chandrasekhar
 
 
@@ -148,6 +149,10 @@ class Term(Component):
 
     def recursion(self, z: Float[np.ndarray, "B T m"]) -> Chandrasekhar | None:
         """If no other term has states: what `Spec.recursion` should give."""
+        return None
+
+    def widen(self) -> tuple["Term", Nesting] | None:
+        """If it is fitted alone: what `Spec.widen` should give, by its own parameters' names."""
         return None
 
     def plain_regressors(self) -> Any:

@@ -20,6 +20,7 @@ from jaxkf.data.labels import entry_names, refuse_other_order
 from jaxkf.data.timeline import Timeline, share_or_stack
 from jaxkf.estimation.coordinates import as_parameters, is_parameter
 from jaxkf.estimation.data import FitData
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.estimation.parameters import Parameter, Positive, StationaryAR, with_fixed_as_leaves
 from jaxkf.estimation.spec import Future, Part, Spec, refuse_unused
 from jaxkf.kalman.arma import Chandrasekhar
@@ -239,6 +240,14 @@ class Sum(Summable, Spec):
         chosen = [a for name, a in self.overrides.items() if name.endswith((".ar", "_ar"))]
         stationary, term = all(type(a) is StationaryAR for a in chosen), self._only_dynamic_term()
         return term.recursion(z) if stationary and term is not None else None
+
+    def widen(self) -> tuple[Spec, Nesting] | None:
+        (name, term), *others = self._named().items()
+        if others or self.overrides or (widened := term.widen()) is None:
+            return None
+        wider, nesting = widened
+        counts = _prefixed(dict(nesting.counts), name)
+        return Sum((wider,), {}), nesting._replace(counts=tuple(counts.items()))
 
     def takes_any_length(self) -> bool:
         # The only arrays that ready-made components hold are their regressors and times.

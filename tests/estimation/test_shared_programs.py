@@ -12,6 +12,7 @@ from dense import close
 import jaxkf as kf
 from jaxkf.core import tuning
 from jaxkf.estimation import reduced
+from jaxkf.estimation.nesting import Nesting
 
 M, rng = kf.models, np.random.default_rng(0)
 WALK = rng.normal(size=500).cumsum() + rng.normal(size=500)
@@ -82,3 +83,31 @@ def test_a_second_run_loads_its_programs_from_the_disk(tmp_path):
     command = [sys.executable, "-c", SCRIPT, tmp_path / "new" / "cache"]
     first, second = (subprocess.check_output(command, text=True).split() for _ in range(2))
     assert (first, second) == (["-632.55", "3", "0"], ["-632.55", "0", "3"])
+
+
+def test_other_arma_orders_compile_nothing(compilations):
+    kf.fit(M.sarima((1, 1, 0)), WALK[:100]).std_errors  # noqa: B018
+    compilations.clear()
+    for p in 2, 3:
+        result = kf.fit(M.sarima((p, 1, 0)), WALK[:99])
+        assert result.params["sarima.ar"].shape == result.std_errors["sarima.ar"].shape == (p,)
+        assert result.n_parameters == p + 1 and result.model.A.shape == (p + 1, p + 1)
+    assert not compilations
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "spec",
+    [M.sarima((1, 1, 2), (1, 0, 0, 4), constant=True), M.sarima((0, 1, 0))],
+    ids=["mixed", "random walk"],
+)
+def test_a_wider_arma_changes_no_answer(spec, monkeypatch):
+    def answers():
+        result = kf.fit(spec, WALK[:90])
+        flags = result.identified, result.on_boundary, result.n_parameters, result.converged
+        return result.params, result.std_errors, result.model, result.aic, flags
+
+    widened = answers()
+    monkeypatch.setattr(reduced, "widened", lambda task: (task, Nesting()))
+    assert jax.tree.structure(widened) == jax.tree.structure(exact := answers())
+    close(*(jax.tree.map(np.float64, tree) for tree in (widened, exact)), 1e-5, size=1)
