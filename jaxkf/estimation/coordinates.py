@@ -57,7 +57,7 @@ class CoordinateInfo(NamedTuple):
     used: Any = None
     """A mask, which may be traced, of the coordinates that the search may move; None for all."""
 
-    def count(self) -> Any:
+    def n_used(self) -> Any:
         """How many coordinates are used."""
         return len(self.groups) if self.used is None else self.used.sum(dtype=jnp.int32)
 

@@ -88,7 +88,7 @@ def advance(
     search: Search, objective: Objective, info: CoordinateInfo, count: Array, settings: Settings
 ) -> Search:
     """Run a search until it ends or pauses. The objective is a sum over `count` measurements."""
-    rounding, p, max_iter = eps(search.best.x), info.count(), settings.max_iter
+    rounding, p, max_iter = eps(search.best.x), info.n_used(), settings.max_iter
     tol = rounding**0.45 if settings.tol is None else settings.tol
     # If rounding stops the search short of `tol`, this is still good enough for any inference.
     loose_tol = jnp.maximum(tol, rounding**0.2)

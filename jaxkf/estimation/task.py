@@ -183,7 +183,7 @@ def begin(task: Task, key: Any, *, starts: int, with_optax: bool) -> tuple[Searc
         x = x if info.used is None else jnp.where(info.used, x, 0)
         values = values_at(tree, x)
         # A network that optax trains may well have more weights than there are data.
-        needed = 1 if with_optax else info.count()
+        needed = 1 if with_optax else info.n_used()
         status = first_failure(
             in_steps(failure(Cause.INFINITE, jnp.isinf(z).any((0, 2)), "z")),
             failure(Cause.NO_DATA, task.n_observations(values) < needed),

@@ -102,8 +102,8 @@ class Chandrasekhar:
         mean, variance, states = lax.scan(step, (x, P), length=steps)[1]
         mean += lax.dynamic_slice(_offsets(model, len(z) + steps), [end], [steps])
         ok &= (arma.observed.sum() + k == end) & jnp.isfinite(mean + variance).all()
-        results, status = _judged((mean[:, None], variance[:, None, None], states), ok)
-        return Forecast(*results, status)
+        (mean, variance, states), status = _judged((mean, variance, states), ok)
+        return Forecast(mean[:, None], variance[:, None, None], states, status)
 
     def _of_differences(self, model: Any, z: Array) -> tuple[_Arma, Array, Bool[Array, ""]]:
         """The ARMA process, what the last k states hold, and whether the recursion is accurate."""

@@ -163,12 +163,12 @@ class Grid(NamedTuple):
     """The rows in each frame's coordinates, divided by `scale`."""
     scale: Float[Array, " columns"]
     """The extent of the positions, 1 for a quaternion, and the extent of each extra channel."""
-    count: Float[Array, ""]
+    n_real: Float[Array, ""]
     """The number of demonstrations before the padding."""
 
     @property
     def real(self) -> Bool[Array, " n"]:
-        return jnp.arange(len(self.rows)) < self.count
+        return jnp.arange(len(self.rows)) < self.n_real
 
 
 def on_grid(recordings: list[Recording], phases: np.ndarray, layout: Layout, n: int) -> Grid:

@@ -92,7 +92,7 @@ def _fit_folds(grid: Grid, settings: Array, method: FitMethod) -> tuple[Any, Sta
     """The mixtures and their statuses, on axes (settings, folds). Fold 0 leaves out none."""
     left_out = 1 + np.arange(len(grid.rows)) % _MAX_FOLDS
     used = (left_out != np.arange(left_out.max() + 1)[:, None]) & grid.real
-    folds = jnp.where(grid.count > 1, 1 + jnp.minimum(grid.count, _MAX_FOLDS), 1).astype(int)
+    folds = jnp.where(grid.n_real > 1, 1 + jnp.minimum(grid.n_real, _MAX_FOLDS), 1).astype(int)
 
     def fit_folds(row: Array) -> tuple[Any, Status]:
         return map_first(lambda used: _fit(grid.local, used, row, method), used, folds)
@@ -136,7 +136,7 @@ def _held_out(
         return lax.map(with_settings, settings)
 
     demos = 1 + np.arange(n) % _MAX_FOLDS, grid.rows, grid.frames
-    return map_first(predict, demos, grid.count.astype(int))
+    return map_first(predict, demos, grid.n_real.astype(int))
 
 
 def best_by_paired_t_test(errors: Float[Array, "candidates demos"], real: Array) -> Array:

@@ -50,7 +50,7 @@ def from_errors(
 
     The errors of the grid's padding are zero.
     """
-    (demos, G, n), A, count = errors.shape, grid.frames.A, grid.count
+    (demos, G, n), A, count = errors.shape, grid.frames.A, grid.n_real
     phase = jnp.linspace(0, 1, G)
     local = jnp.linalg.solve(layout._step_matrix(A), errors[:, :, None, :, None])[..., 0]
     per_demo = jax.vmap(_at_knots)(outer(local, local))

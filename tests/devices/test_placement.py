@@ -25,7 +25,7 @@ def test_a_job_runs_where_it_is_fastest():
     small, large, cpu = np.zeros(10), np.zeros(devices.LARGE_JOB), jax.devices("cpu")[0]
     with jax.default_device(None):
         assert tuned_for_cpu(small) and not tuned_for_cpu(large)
-        assert not tuned_for_cpu(random_model(0, n=8)[0], large)
+        assert tuned_for_cpu(random_model(0, n=8)[0], large) != devices.kernels_are_proven()
         assert tuned_for_cpu(random_model(0, n=30)[0], large)
         assert not tuned_for_cpu(jnp.zeros(10))
         on_cpu = tuned_for_cpu(jax.device_put(large, cpu))
