@@ -159,7 +159,7 @@ class Status(eqx.Module, Exact):
     @property
     def index(self) -> Int[Array, "*batch"]:
         """The step, row or component at fault, or -1 if there is none."""
-        return (self.code[..., 1] - 2) * ~self.ok
+        return (self.code[..., 1] - 1) * ~self.ok - 1
 
     @property
     def ok(self) -> Bool[Array, "*batch"]:

@@ -20,6 +20,7 @@ from jaxkf.core.status import Status
 from jaxkf.data.labels import Labels
 from jaxkf.data.time_axis import pandas
 from jaxkf.estimation import reduced
+from jaxkf.estimation.nesting import Nesting
 from jaxkf.estimation.task import Series, Task
 from jaxkf.kalman.arma import Chandrasekhar
 from jaxkf.kalman.filter import States, kalman_filter
@@ -43,8 +44,8 @@ class Labelled(Gaussian):
 
         Returns:
             A DataFrame with the columns mean, std, lower and upper. With several columns or series,
-            its columns are (statistic, name). Series that came in a list or dict have
-            (series, time) for rows instead.
+            its columns are (statistic, name). Series that came in a list or dict, each with an
+            index of its own, have (series, time) for rows instead.
         """
         statistics = self.mean, self.std, *self.interval(level)
         frames = [_frame(np.asarray(array), self.labels) for array in statistics]
@@ -101,12 +102,18 @@ def _first_rows[T](tree: T, count: int) -> T:
 
 
 def _by_cheapest_way[T](
-    run: Callable[[Task], T], task: Task, status_of: Callable[[T], Status]
-) -> T:
-    """Run a task by its spec's own recursion, and by the filter if it has none or that fails."""
-    if (cheaper := reduced.by_recursion(task)) and np.all(status_of(result := run(cheaper)).ok):
-        return result
-    return run(task)
+    run: Callable[[Task, Any], T], task: Task, values: Any, status_of: Callable[[T], Status]
+) -> tuple[T, Nesting]:
+    """Run a task by its spec's own recursion, and by the filter if it has none or that fails.
+
+    The result may be that of a wider family, from which the `Nesting` takes the task's own.
+    """
+    wider, nesting = reduced.widened(task)
+    if cheaper := reduced.by_recursion(wider):
+        result = run(cheaper, nesting.wider_values(values))
+        if np.all(status_of(result).ok):
+            return result, nesting
+    return run(task, values), Nesting()
 
 
 def _on_padded_series[T](function: Callable[[Task, Any], T]) -> Callable[[Task, Any], T]:
@@ -124,7 +131,8 @@ def _on_padded_series[T](function: Callable[[Task, Any], T]) -> Callable[[Task, 
 @_on_padded_series
 def residuals(task: Task, values: Any) -> Array:
     """Each innovation over its standard deviation; NaN where it is missing or diffuse."""
-    return _by_cheapest_way(lambda task: _residuals(task, values), task, itemgetter(1))[0]
+    (standardized, _), _ = _by_cheapest_way(_residuals, task, values, itemgetter(1))
+    return standardized
 
 
 @compiled
@@ -155,9 +163,9 @@ def forecasts(task: Task, values: Any, steps: int) -> Forecast:
     """Forecast the steps after each series' own end."""
     padded = reduced.is_paddable(task)
     wanted, horizon = (np.array(steps), tuning.shared_horizon(steps)) if padded else (None, steps)
-    run = lambda task: _forecasts(task, values, wanted, steps=horizon)  # noqa: E731
-    forecast = _by_cheapest_way(run, reduced.padded(task), attrgetter("status"))
-    return _first_rows(forecast, steps) if padded else forecast
+    run = lambda task, values: _forecasts(task, values, wanted, steps=horizon)  # noqa: E731
+    forecast, nesting = _by_cheapest_way(run, reduced.padded(task), values, attrgetter("status"))
+    return nesting.forecast(_first_rows(forecast, steps)) if padded else forecast
 
 
 @compiled
@@ -194,7 +202,8 @@ def components(task: Task, values: Any) -> tuple[dict[str, Gaussian], Status]:
 
 def score(task: Task, values: Any) -> tuple[Any, Array, Status, Array]:
     """The model, the log-likelihood with its status, and the number of observations."""
-    return _by_cheapest_way(lambda task: _score(task, values), reduced.padded(task), itemgetter(2))
+    scores, nesting = _by_cheapest_way(_score, reduced.padded(task), values, itemgetter(2))
+    return nesting.model(scores[0]), *scores[1:]
 
 
 @compiled

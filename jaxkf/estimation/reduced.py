@@ -71,5 +71,5 @@ def widened(task: Task) -> tuple[Task, Nesting]:
     if not bare or (wider := task.spec.widen()) is None or by_recursion(task) is None:
         return task, Nesting()
     spec, nesting = wider
-    counts = {name: np.float64(count) for name, count in nesting.counts}
+    counts = {name: np.float64(count) for name, count in nesting.counts.items()}
     return replace(task, spec=spec, counts=counts), nesting

@@ -42,6 +42,8 @@ def of_one(result: Any) -> Text:
     for name, error in errors.items():
         note = "fixed" * bool(error == 0) if identified[name] else "not identified"
         note = "on the boundary" if on_boundary[name] else note
+        # At a maximum, only an exact fit leaves any other standard error undefined.
+        note = note or "exact fit" * bool(result.converged and np.isnan(error))
         rows.append([name, f"{values[name]:.6g}", f"{error:.4g}" if error > 0 else "-", note])
     ending = "Converged" if result.converged else "DID NOT CONVERGE"
     lines = [

@@ -97,7 +97,7 @@ class Sarima(Term):
         wider = _WiderSarima(order, self.seasonal, self.constant, self._cancelling_roots())
         lags = wider._arma_states() + np.arange(sum(self._differences()))
         states = *range(self._arma_states()), *lags.tolist()
-        return wider, Nesting((("ar", p), ("ma", q)), states)
+        return wider, Nesting((("ar", p, order[0]), ("ma", q, order[2])), states)
 
     def _arma_states(self) -> int:
         (p, _, q), (P, _, Q, s) = self.order, self.seasonal

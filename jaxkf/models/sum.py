@@ -246,8 +246,8 @@ class Sum(Summable, Spec):
         if others or self.overrides or (widened := term.widen()) is None:
             return None
         wider, nesting = widened
-        counts = _prefixed(dict(nesting.counts), name)
-        return Sum((wider,), {}), nesting._replace(counts=tuple(counts.items()))
+        lengths = tuple((f"{name}.{key}", own, wide) for key, own, wide in nesting.lengths)
+        return Sum((wider,), {}), nesting._replace(lengths=lengths)
 
     def takes_any_length(self) -> bool:
         # The only arrays that ready-made components hold are their regressors and times.

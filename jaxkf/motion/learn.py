@@ -101,9 +101,8 @@ def learn(
     phases = aligned_phases(recordings, G, row_layout, padded) if align else even
     grid = on_grid(recordings, phases, row_layout, padded)
     # With two demonstrations a fold holds one, which has no variance to tell the settings apart.
-    tried = slice(None if len(recordings) > 2 else 1)
-    fit_settings: Any = np.array(list(itertools.product(K, reg)), float)[tried]
-    blend_settings: Any = np.array(list(itertools.product(shrinkage, slack)), float)[tried]
+    compared = len(recordings) > 2
+    fit_settings, blend_settings = _pairs(K, reg, compared), _pairs(shrinkage, slack, compared)
     skill, best_K, status = choose(grid, fit_settings, blend_settings, row_layout, method=method)
     raise_failure(status)
     skill = dataclasses.replace(
@@ -114,6 +113,12 @@ def learn(
         columns=next(filter(None, map(entry_names, _members(demos))), None),
     )
     return _cast_like(skill, [*_members(demos), *jax.tree.leaves(_members(frames))])
+
+
+def _pairs(first: list[Any], second: list[Any], compared: bool) -> Any:
+    """A row for each pair of candidates. If they are not compared, every row holds the first."""
+    pairs = np.array(list(itertools.product(first, second)), float)
+    return pairs if compared else pairs[[0] * len(pairs)]
 
 
 def _members(collection: Any) -> list[Any]:

@@ -72,6 +72,7 @@ def test_an_exact_fit_converges_and_forecasts(spec, line):
     result = kf.fit(spec, line[:15])
     close(result.forecast(3).mean[:, 0], line[15:], 1e-12)
     assert all(edge for name, edge in result.on_boundary.items() if "variance" in name)
+    assert ("exact fit" in result.summary()) == ("sarima.constant" in result.params)
 
 
 def test_fewer_observations_than_parameters():

@@ -86,12 +86,14 @@ def test_a_second_run_loads_its_programs_from_the_disk(tmp_path):
 
 
 def test_other_arma_orders_compile_nothing(compilations):
-    kf.fit(M.sarima((1, 1, 0)), WALK[:100]).std_errors  # noqa: B018
+    first = kf.fit(M.sarima((1, 1, 0)), WALK[:100])
+    assert "Converged" in first.summary() and first.forecast(3).state.mean.shape == (3, 2)
     compilations.clear()
     for p in 2, 3:
         result = kf.fit(M.sarima((p, 1, 0)), WALK[:99])
         assert result.params["sarima.ar"].shape == result.std_errors["sarima.ar"].shape == (p,)
         assert result.n_parameters == p + 1 and result.model.A.shape == (p + 1, p + 1)
+        assert "Converged" in result.summary() and result.forecast(4).state.mean.shape == (4, p + 1)
     assert not compilations
 
 
@@ -105,7 +107,9 @@ def test_a_wider_arma_changes_no_answer(spec, monkeypatch):
     def answers():
         result = kf.fit(spec, WALK[:90])
         flags = result.identified, result.on_boundary, result.n_parameters, result.converged
-        return result.params, result.std_errors, result.model, result.aic, flags
+        forecast, applied = result.forecast(4), result.apply(WALK[:80])
+        paths = forecast.mean, forecast.cov, forecast.state, result.residuals, applied.model
+        return result.params, result.std_errors, result.model, applied.aic, flags, paths
 
     widened = answers()
     monkeypatch.setattr(reduced, "widened", lambda task: (task, Nesting()))
