@@ -54,9 +54,10 @@ def test_every_answer_is_the_filters(order, seasonal, rows):
 
 def job(fit, spec, z, method):
     result = fit(spec, z, method=method)
-    forecast = result.forecast(5, X[60:] if "regression.coefficients" in result.params else None)
+    past, future = (X[:60], X[60:]) if "regression.coefficients" in result.params else (None, None)
+    forecast = result.forecast(5, future)
     paths = forecast.mean, forecast.cov, forecast.state.mean, forecast.state.cov, result.residuals
-    return result.params, result.std_errors, result.apply(z).log_likelihood, paths
+    return result.params, result.std_errors, result.apply(z, past).log_likelihood, paths
 
 
 @pytest.mark.slow
