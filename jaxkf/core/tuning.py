@@ -88,12 +88,14 @@ def concurrent_groups() -> int:
     return (os.process_cpu_count() or 1) if _on_cpu() else 1
 
 
-def should_narrow(width: int, evaluations: int) -> bool:
+def should_narrow(width: int, evaluations: int, steps: int) -> bool:
     """Whether the last few fits of a batch have run long enough to repay compiling a narrower one.
 
     An accelerator compiles for longer, and is no faster on a few thousand fits than on a few.
     """
-    return evaluations >= 60 if _on_cpu() else evaluations >= 250 and width >= 4096
+    if _on_cpu():
+        return evaluations >= 60 and evaluations * steps >= 60_000
+    return evaluations >= 250 and width >= 4096
 
 
 def _rounded_up(count: int, unit: int) -> int:

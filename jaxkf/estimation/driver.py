@@ -109,7 +109,8 @@ class Driver:
                 if spent.any():
                     show(f"{done.reshape(shape[0], -1).all(1).sum()} of {shape[0]} series finished")
                 chosen = np.flatnonzero(~done)
-                if len(chosen) <= width // 8 and tuning.should_narrow(width, spent[chosen].min()):
+                few, steps = len(chosen) <= width // 8, self.task.data.z.shape[1]
+                if few and tuning.should_narrow(width, spent[chosen].min(), steps):
                     width //= 8
                 # The first batch runs alone, so that the program is compiled only once.
                 chosen = chosen[: width * (cores if spent.any() else 1)]

@@ -63,7 +63,7 @@ def test_a_slow_series_does_not_hold_the_batch(monkeypatch):
         return advance(task, state, settings)
 
     monkeypatch.setattr(driver, "advance", counted)
-    monkeypatch.setattr(driver.tuning, "should_narrow", lambda width, spent: spent >= 30)
+    monkeypatch.setattr(driver.tuning, "should_narrow", lambda width, spent, _: spent >= 30)
     zs = levels(256)
     zs[100] = 0
     result = kf.fit_each(NILE.replace(Q=1, R=1), zs, free=("Q", "R"), throw=False)
