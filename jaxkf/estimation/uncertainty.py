@@ -1,7 +1,7 @@
 """Standard errors from the observed information, and the cases in which they mean nothing.
 
 The Hessian is taken by central differences of the exact gradient, in the scales that the search
-has measured. That is accurate to about eps^(2/3), and reuses the program compiled for the search.
+has measured. That is accurate to about 1e-7, and reuses the program compiled for the search.
 """
 
 import dataclasses
@@ -52,16 +52,23 @@ class LazyUncertainty:
     def _compute(self) -> Uncertainty:
         x, scale = self.search.best.x, self.search.probing.scale
         axes = np.eye(x.shape[-1], dtype=x.dtype)
-        gradients = self.driver.gradients(self.search, np.r_[axes, -axes], _step(x) * scale)
+        gradients = self.driver.gradients(
+            self.search, np.r_[axes, -axes], _step(self.search) * scale
+        )
         trees = _from_gradients(self.driver.task, self.search, gradients)
         return Uncertainty(*map(self.nesting.values, trees))
 
     _cached = functools.cached_property(_compute)
 
 
-def _step(like: Any) -> float:
-    """The step of the central differences, in units of a coordinate's scale."""
-    return 10 * eps(like) ** (1 / 3)
+def _step(state: Search) -> Any:
+    """The step (..., 1) of the central differences, in units of a coordinate's scale.
+
+    The gradient that is left at the maximum shows how noisy it is, as beside a regressor far from
+    zero. The step must change the gradient by far more than that.
+    """
+    left = abs(state.best.g * state.probing.scale).max(-1, keepdims=True)
+    return (1000 * left).clip(10 * eps(left) ** (1 / 3), 0.05)
 
 
 @compiled
@@ -77,7 +84,7 @@ def _of_one_estimate(task: Task, state: Search, gradients: Float[Array, "k p"]) 
     tree = coordinates.only_parameters(task.initial_params())
     x, scale = state.best.x, state.probing.scale
     p, rounding, (groups, _, used) = len(x), eps(x), task.coordinate_info(tree)
-    hessian = (gradients[:p] - gradients[p:]) * scale / (2 * _step(x))
+    hessian = (gradients[:p] - gradients[p:]) * scale / (2 * _step(state))
     tolerance = max(0.02, 3 * rounding**0.2) * scale
     # In an exact fit every variance is at zero, and the curvature is lost in rounding.
     tolerance = jnp.where(state.exact, jnp.where(groups >= 0, jnp.inf, 0), tolerance)

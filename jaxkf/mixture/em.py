@@ -47,8 +47,8 @@ def em[M: Mixture](
             function that yields chunks, is read again at each pass. A chunk is an array, or a
             dict with `X` and any of `sample_weights` and `features`.
         max_iter: the largest number of iterations to run.
-        tol: EM stops when the mean log-likelihood changes by less than this. None runs exactly
-            `max_iter` iterations, which can be differentiated.
+        tol: EM stops when the mean log-likelihood changes by less than this, or when rounding makes
+            it repeat. None runs exactly `max_iter` iterations, which can be differentiated.
         reg: each variance of a component grows by this share of itself: by default 1e-6, or
             1.2e-5 in float32. Above 0, a variance also has a floor (see the manual).
         sample_weights: (N,). A row of weight 0 is ignored, whatever it holds.

@@ -16,6 +16,8 @@ from jaxkf.core.precision import Exact, eps
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status
 
+_LONGEST_CYCLE = 64
+
 
 class Expectation(NamedTuple):
     """The result of an E-step."""
@@ -93,6 +95,10 @@ def advance(problem: EMProblem, state: EMState, expectation: Expectation) -> EMS
     if state.tolerance is not None:
         rounding = 2 * eps(value) * jnp.abs(value)
         converged = (i > 0) & (jnp.abs(value - state.log_likelihood) <= state.tolerance + rounding)
+        # Where a component has collapsed, rounding can exceed the tolerance. EM then goes in
+        # circles, and comes back to exactly a value that it has had.
+        earlier = i - 1 - jnp.arange(_LONGEST_CYCLE)
+        converged |= ((state.history[jnp.maximum(earlier, 0)] == value) & (earlier >= 0)).any()
     return EMState(
         iterations=i,
         previous=(state.model, state.statistics),

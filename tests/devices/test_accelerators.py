@@ -66,10 +66,14 @@ def test_exports_with_no_callback_or_kernel_and_at_full_precision(name):
     assert not [line for line in products if "HIGHEST, HIGHEST" not in line]
 
 
-def test_the_filters_loops_have_no_branch_or_solver():
-    program = exported(lambda z: jax.value_and_grad(kf.log_likelihood)(MODEL, z), Z[0], ["cuda"])
+@pytest.mark.parametrize("steps, branches", [(150, []), (400, ["stablehlo.case"])])
+def test_the_filters_loops_have_no_branch_or_solver(steps, branches):
+    """A longer series runs in parallel, and one branch after that can fall back on the loop."""
+    gradient = jax.value_and_grad(kf.log_likelihood)
+    program = exported(lambda z: gradient(MODEL, z), Z[0, :steps], ["cuda"])
     assert "stablehlo.while" in program
-    assert not re.findall(r"stablehlo\.(?:case|if|cholesky|triangular_solve)\b|solver.*", program)
+    slow = re.findall(r"stablehlo\.(?:case|if|cholesky|triangular_solve)\b|solver.*", program)
+    assert slow == branches
 
 
 @pytest.mark.slow

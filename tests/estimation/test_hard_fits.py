@@ -45,6 +45,15 @@ def test_regressors_that_sum_to_a_constant_are_named_and_a_far_one_is_not():
     assert abs(far.params["regression.coefficients"][0] - 5) < 0.05
 
 
+def test_the_origin_of_a_regressor_does_not_change_the_standard_errors():
+    near, *far = (
+        kf.fit(M.local_level() + M.regression(np.c_[origin + X, X**2]), Y).std_errors
+        for origin in (0, *np.linspace(2e5, 2e6, 10))
+    )
+    for errors in far:
+        close(errors, near, 0.02)
+
+
 def test_a_shared_harmonic_goes_to_one_component():
     t = np.arange(200)
     day, week = 3 * np.sin(2 * np.pi * t / 6), np.cos(2 * np.pi * t / 18)

@@ -130,6 +130,12 @@ def test_degenerate_data(kind, dtype):
         assert np.isfinite(kf.gmr(kind.gmm(result.model), x[:2, :1]).cov).all(), name
 
 
+def test_em_stops_when_rounding_makes_it_go_in_circles():
+    x = DEGENERATE["fewer points than dimensions"]
+    fits = [Kind(kf.PGMM).fit(np.float32(x * scale)) for scale in np.linspace(1, 1.04, 40)]
+    assert max(fit.iterations for fit in fits) < 300
+
+
 def test_a_nan_sample(kind):
     x, weights = clusters(), np.ones(N)
     start, weights[41] = kind.start(x), 0
