@@ -1,7 +1,7 @@
 """Standard errors from the observed information, and the cases in which they mean nothing.
 
 The Hessian is taken by central differences of the exact gradient, in the scales that the search
-has measured. That is accurate to about 1e-7, and reuses the program compiled for the search.
+has measured. That reuses the program compiled for the search.
 """
 
 import dataclasses
@@ -64,11 +64,11 @@ class LazyUncertainty:
 def _step(state: Search) -> Any:
     """The step (..., 1) of the central differences, in units of a coordinate's scale.
 
-    The gradient that is left at the maximum shows how noisy it is, as beside a regressor far from
-    zero. The step must change the gradient by far more than that.
+    At the maximum the gradient should be zero, so its size there estimates its rounding noise. That
+    noise is large beside a regressor far from zero, and a step must far outweigh it.
     """
-    left = abs(state.best.g * state.probing.scale).max(-1, keepdims=True)
-    return (1000 * left).clip(10 * eps(left) ** (1 / 3), 0.05)
+    noise = abs(state.best.g * state.probing.scale).max(-1, keepdims=True)
+    return (1000 * noise).clip(10 * eps(noise) ** (1 / 3), 0.05)
 
 
 @compiled

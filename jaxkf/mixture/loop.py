@@ -16,6 +16,7 @@ from jaxkf.core.precision import Exact, eps
 from jaxkf.core.printing import Record
 from jaxkf.core.status import Status
 
+# How many earlier log-likelihoods are compared with the latest, to see whether EM repeats itself.
 _LONGEST_CYCLE = 64
 
 
