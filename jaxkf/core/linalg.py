@@ -141,8 +141,9 @@ def solve(M: Matrix, B: Matrix) -> Matrix:
 
     def eliminate(rows: Matrix, i: int) -> Matrix:
         size = jnp.where(order >= i, jnp.abs(lax.stop_gradient(column(rows, i))), -1)
-        largest = jnp.where(size == size.max(-3, keepdims=True), order, n)
-        chosen = order == largest.min(-3, keepdims=True)
+        # XLA may compute `size` twice and round it differently, so no entry need equal the maximum.
+        large = jnp.where(size >= 0.9 * size.max(-3, keepdims=True), order, n)
+        chosen = order == large.min(-3, keepdims=True)
         pivots = jnp.where(chosen, rows, 0).sum(-3, keepdims=True)
         rows, pivots = jnp.where(chosen, row(rows, i), rows), pivots * (1 / column(pivots, i))
         return jnp.where(order == i, pivots, rows - column(rows, i) * pivots)
